@@ -1,0 +1,3 @@
+from gguftool.commands import main
+
+main()

@@ -1,0 +1,1 @@
+"""A function per command. They return results and never print."""

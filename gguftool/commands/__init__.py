@@ -1,0 +1,68 @@
+"""The command line: each module parses options, calls one API function and renders its result."""
+
+import signal
+import sys
+from importlib import import_module
+from typing import Annotated
+
+import typer
+
+from gguftool.errors import GGUFToolError
+
+# Each command's function, as module:name. Only the one that runs is imported.
+COMMANDS = {
+    "inspect": "inspect:inspect",
+    "requant": "requant:requant",
+    "dequant": "dequant:dequant",
+    "convert": "convert:convert",
+    "hash": "hash:hash",
+    "diff": "diff:diff",
+    "edit": "edit:edit",
+    "split": "split:split",
+    "merge": "split:merge",
+    "types": "types:types",
+    "policies": "policies:policies",
+}
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        from importlib.metadata import version
+
+        print(f"gguftool {version('gguftool')}")
+        raise typer.Exit
+
+
+def _root(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version and exit.")
+    ] = False,
+) -> None:
+    """Inspect, convert and requantize model weights."""
+
+
+def build_app(only: str | None = None) -> typer.Typer:
+    app = typer.Typer(
+        name="gguftool",
+        callback=_root,
+        no_args_is_help=True,
+        rich_markup_mode=None,
+        pretty_exceptions_enable=False,
+        context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
+    )
+    for name in [only] if only in COMMANDS else COMMANDS:
+        module, function = COMMANDS[name].split(":")
+        app.command(name)(getattr(import_module(f"gguftool.commands.{module}"), function))
+    return app
+
+
+def main() -> None:
+    # Unwinding, rather than dying on the spot, removes the temporary files.
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    try:
+        build_app(only=sys.argv[1] if len(sys.argv) > 1 else None)(prog_name="gguftool")
+    except GGUFToolError as error:
+        from gguftool.commands.terminal import say
+
+        say(f"error: {error}")
+        sys.exit(2)

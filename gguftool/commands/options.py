@@ -1,0 +1,23 @@
+"""Arguments and options that several commands take."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+Input = Annotated[
+    str,
+    typer.Argument(
+        metavar="INPUT",
+        help="A GGUF file (any shard), a safetensors file, a checkpoint folder, or hf://owner/repo[/file][@revision].",
+    ),
+]
+Output = Annotated[Path | None, typer.Option("--output", "-o", help="Where to write. Default: beside the input.")]
+Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
+Quiet = Annotated[bool, typer.Option("--quiet", "-q", help="Show no progress and no report.")]
+Threads = Annotated[int | None, typer.Option(min=1, help="Worker threads. Default: the cores this process may use.")]
+DryRun = Annotated[bool, typer.Option("--dry-run", help="Show what would be written, and write nothing.")]
+Force = Annotated[bool, typer.Option("--force", "-f", help="Replace an existing output.")]
+SplitMaxSize = Annotated[
+    str | None, typer.Option(metavar="SIZE", help="Write GGUF shards of at most this size, such as 500M or 4GiB.")
+]

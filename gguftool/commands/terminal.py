@@ -1,0 +1,96 @@
+"""Writing to the terminal. Text from files passes through here, and stays text."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import math
+import os
+import sys
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from gguftool.run import Progress
+
+
+def plain(text: object) -> str:
+    """Spell out control characters, so that no escape sequence or line break in a file is acted on."""
+    shown = str(text)
+    return shown if shown.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in shown)
+
+
+def say(message: str) -> None:
+    """A line for the user, on stderr."""
+    print(plain(message), file=sys.stderr)
+
+
+def show(line: str = "", style: str = "") -> None:
+    """A line of the result, on stdout. The rich style applies on a terminal only."""
+    if style and sys.stdout.isatty():
+        import rich
+
+        rich.get_console().print(plain(line), style=style, markup=False, emoji=False, highlight=False, soft_wrap=True)
+    else:
+        print(plain(line))
+
+
+def show_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """Aligned columns that are never cut or wrapped. A heading that starts with > aligns its column to the right.
+
+    Not a rich Table, which takes seconds to lay out the thousands of tensors in a mixture of experts.
+    """
+    lines = [[heading.removeprefix(">") for heading in headings], *([plain(cell) for cell in row] for row in rows)]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    aligns = [str.rjust if heading.startswith(">") else str.ljust for heading in headings]
+    for number, cells in enumerate(lines):
+        line = "  ".join(align(cell, width) for align, cell, width in zip(aligns, cells, widths, strict=True))
+        if line.strip():
+            show(line.rstrip(), style="" if number else "bold")
+
+
+def show_json(result: object) -> None:
+    print(json.dumps(_jsonable(result), indent=2))
+
+
+def _jsonable(item: Any) -> Any:
+    if dataclasses.is_dataclass(item):
+        return {field.name: _jsonable(getattr(item, field.name)) for field in dataclasses.fields(item)}
+    if isinstance(item, dict):
+        return {key: _jsonable(value) for key, value in item.items()}
+    if isinstance(item, list | tuple):
+        return [_jsonable(value) for value in item]
+    if isinstance(item, float) and not math.isfinite(item):
+        return None  # JSON has no NaN or infinity
+    return os.fspath(item) if isinstance(item, os.PathLike) else item
+
+
+def bar(share: float, width: int = 30) -> str:
+    """A bar for a share between 0 and 1, in eighths of a character."""
+    whole, eighths = divmod(round(share * width * 8), 8)
+    return "█" * whole + " ▏▎▍▌▋▊▉"[eighths].strip()
+
+
+def byte_size(count: float) -> str:
+    for unit, size in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
+        if count >= size:
+            return f"{count / size:.2f} {unit}"
+    return f"{count:.0f} B"
+
+
+@contextmanager
+def progress_bar(label: str, quiet: bool) -> Iterator[Progress | None]:
+    """A progress callback that draws on stderr, if that is a terminal."""
+    if quiet or not sys.stderr.isatty():
+        yield None
+        return
+    from tqdm import tqdm
+
+    with tqdm(desc=label, unit=" weights", unit_scale=True, leave=False) as meter:
+
+        def advance(done: int, total: int) -> None:
+            meter.total = total
+            meter.update(done - meter.n)
+
+        yield advance

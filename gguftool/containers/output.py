@@ -1,0 +1,119 @@
+"""Stream tensors into files. Nothing appears under its final name until all of it is on disk."""
+
+from __future__ import annotations
+
+import os
+import secrets
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from gguftool import views
+from gguftool.core import DATA, LOSS, Tensor
+from gguftool.errors import GGUFToolError, about
+from gguftool.run import Executor
+
+
+@dataclass(frozen=True, eq=False)
+class Placement:
+    """Where in its file a tensor's DATA part goes."""
+
+    name: str
+    tensor: Tensor
+    offset: int
+
+
+@dataclass(frozen=True, eq=False)
+class OutputFile:
+    """A file's whole layout, known before any tensor is read. What nothing covers is zero."""
+
+    path: Path
+    header: bytes
+    size: int
+    placements: Sequence[Placement] = ()
+
+
+def check_destinations(files: Sequence[OutputFile], sources: Collection[Path], force: bool) -> None:
+    paths = [file.path.resolve() for file in files]
+    for file, resolved in zip(files, paths, strict=True):
+        if paths.count(resolved) > 1:
+            raise GGUFToolError(f"{file.path} would be written twice. Give each output its own name")
+        if not file.path.exists():
+            continue
+        if any(file.path.samefile(source) for source in sources):
+            raise GGUFToolError(f"{file.path} is the input. Choose another output with -o")
+        if not file.path.is_file():
+            raise GGUFToolError(f"{file.path} exists and is not a regular file")
+        if not force:
+            raise GGUFToolError(f"{file.path} exists. Use --force to replace it")
+
+
+def write_files(files: Sequence[OutputFile], executor: Executor) -> dict[Placement, float]:
+    """Write all of the files or none. Return the relative RMS error of each tensor that was encoded on the way."""
+    siblings: dict[object, list[tuple[OutputFile, Placement]]] = defaultdict(list)
+    for file in files:
+        for placement in file.placements:
+            tensor = placement.tensor
+            siblings[(tensor.origin, tensor.rows) if tensor.origin else tensor].append((file, placement))
+    # The widest of a group sets the chunk size for all of it.
+    groups = {max((p.tensor for _, p in group), key=lambda t: t.width): group for group in siblings.values()}
+    sums: dict[Placement, np.ndarray] = defaultdict(lambda: np.zeros(2))
+
+    with _staged(files) as temporary:
+
+        def write_chunk(leader: Tensor, lo: int, hi: int) -> list[tuple[Placement, np.ndarray]]:
+            losses = []
+            with views.one_chunk():
+                for file, placement in groups[leader]:
+                    with about(placement.name):
+                        parts = placement.tensor.read(lo, hi)
+                    data = np.ascontiguousarray(parts[DATA])
+                    assert data.nbytes * placement.tensor.rows == placement.tensor.nbytes * (hi - lo)
+                    with about(file.path):
+                        _write_at(temporary[file], placement.offset + lo * data[0].nbytes, data.data)
+                    if LOSS in parts:
+                        losses.append((placement, parts[LOSS].sum(axis=0)))
+            return losses
+
+        for _, losses in executor.map(write_chunk, groups):
+            for placement, loss in losses:
+                sums[placement] += loss
+    return {placement: float(np.sqrt(error / norm)) if norm else 0.0 for placement, (error, norm) in sums.items()}
+
+
+def _write_at(path: Path, offset: int, data: memoryview) -> None:
+    with path.open("r+b") as file:
+        file.seek(offset)
+        file.write(data)
+        file.flush()
+        if hasattr(os, "posix_fadvise"):
+            # This starts the write-back now, so that the disk works while we compute and the last sync is short.
+            os.posix_fadvise(file.fileno(), offset, data.nbytes, os.POSIX_FADV_DONTNEED)
+
+
+@contextmanager
+def _staged(files: Sequence[OutputFile]) -> Iterator[dict[OutputFile, Path]]:
+    """Temporary files with their headers in place, which take their final names if the body succeeds."""
+    temporary = {file: file.path.with_name(f".gguftool-{secrets.token_hex(6)}.partial") for file in files}
+    try:
+        for file, path in temporary.items():
+            with about(file.path):
+                path.parent.mkdir(parents=True, exist_ok=True)
+                with path.open("xb") as stream:
+                    stream.write(file.header)
+                    stream.truncate(file.size)
+        yield temporary
+        for file, path in temporary.items():
+            with about(file.path), path.open("r+b") as stream:
+                os.fsync(stream.fileno())
+        for file, path in temporary.items():
+            with about(file.path):
+                path.replace(file.path)
+    finally:
+        for path in temporary.values():
+            if path.exists():
+                path.unlink()

@@ -1,0 +1,22 @@
+"""All of the Numba code. A kernel module is imported when it is first used, as `kernels.NAME`."""
+
+from importlib import import_module
+from threading import RLock
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from gguftool.formats.kernels import bits as bits
+    from gguftool.formats.kernels import floats as floats
+    from gguftool.formats.kernels import measure as measure
+    from gguftool.formats.kernels import rounding as rounding
+    from gguftool.formats.kernels import search as search
+    from gguftool.formats.kernels import trits as trits
+else:
+    # Numba's modules import one another in cycles, which two threads must not enter at once.
+    _importing = RLock()
+
+    def __getattr__(name: str) -> object:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        with _importing:
+            return import_module(f"{__name__}.{name}")

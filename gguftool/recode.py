@@ -1,0 +1,139 @@
+"""Change a tensor's codec, lazily and with the least possible loss; carry out a Plan."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from gguftool import views
+from gguftool.core import LOSS, Codec, Effort, Floats, Hints, Model, Parts, Plan, Tensor
+from gguftool.errors import GGUFToolError, about
+from gguftool.formats import kernels
+from gguftool.run import Executor
+
+# An imatrix is zero where its text never woke a channel. Those weights still matter on other text.
+_IMPORTANCE_FLOOR = 1e-3
+
+
+def check_recodable(tensor: Tensor, codec: Codec) -> None:
+    """Raise what `recode` would, without reading anything."""
+    if codec == tensor.codec:
+        return
+    if not tensor.codec.can_decode:
+        raise GGUFToolError(f"its type, {tensor.codec}, is unknown to gguftool: it can be copied but not decoded")
+    if not codec.can_encode:
+        raise GGUFToolError(f"gguftool cannot encode {codec}")
+    columns = tensor.shape[-1] if tensor.shape else 1
+    if not codec.fits(columns):
+        raise GGUFToolError(f"it has {columns} columns; {codec} needs a multiple of {codec.block}")
+
+
+def recode(
+    tensor: Tensor,
+    codec: Codec,
+    effort: Effort = Effort.NORMAL,
+    importance: Floats | None = None,
+    peaks: Floats | None = None,
+) -> Tensor:
+    """Copy if the codec is unchanged, move codes and scales if it holds them exactly, else decode and encode.
+
+    `importance` has a row, and `peaks` a number, for each stacked matrix. Encoded rows carry a LOSS part.
+    """
+    check_recodable(tensor, codec)
+    if codec == tensor.codec:
+        return tensor
+    rows, width = codec.rows_of(tensor.shape)
+    if width == tensor.width and (move := codec.adopt(tensor.codec)):
+        return Tensor(tensor.shape, codec, lambda lo, hi: move(tensor.read(lo, hi)), tensor.origin)
+    if importance is not None:
+        importance = _normalized(importance) if importance.shape[-1] == width else None
+    height = rows if importance is None and peaks is None else rows // max(1, tensor.matrices)
+
+    def read(lo: int, hi: int) -> Parts:
+        values = views.flat_values(tensor, lo * width, hi * width).reshape(hi - lo, width)
+        pieces = []
+        for matrix, top, bottom in views.by_matrix(lo, hi, height):
+            hints = Hints(
+                effort, None if importance is None else importance[matrix], None if peaks is None else float(peaks[matrix])
+            )
+            pieces.append(_encode(values[top - lo : bottom - lo], codec, hints))
+        return views.join(pieces)
+
+    return Tensor(tensor.shape, codec, read, tensor.origin if width == tensor.width else None)
+
+
+def _normalized(importance: Floats) -> Floats:
+    rows = []
+    for row in importance.astype(np.float64):
+        alive = row[row > 0]
+        floored = np.maximum(row, _IMPORTANCE_FLOOR * np.median(alive) if alive.size else 1.0)
+        rows.append(floored / floored.mean())
+    return np.array(rows, np.float32)
+
+
+def _encode(values: Floats, codec: Codec, hints: Hints) -> Parts:
+    measure = kernels.measure
+    if codec.kind == "quantized" and not np.isfinite(measure.peak(values)):
+        raise GGUFToolError(f"it holds NaN or infinity, which {codec} cannot store")
+    with np.errstate(over="ignore", invalid="ignore", divide="ignore"):
+        parts = codec.encode(values, hints)
+        decoded = codec.decode(parts)
+    loss = measure.loss(values, decoded)
+    if not np.isfinite(loss).all():
+        # A float type carries NaN and infinity across; what it may not do is make new ones.
+        finite = np.isfinite(values)
+        if not np.isfinite(decoded[finite]).all():
+            largest = np.abs(values[finite]).max()
+            raise GGUFToolError(f"it holds a value of {largest:.3g}, too large for {codec}. Store it as bf16 or f32")
+        before, after = (np.where(finite, side, 0).astype(np.float64) for side in (values, decoded))
+        loss = np.stack([np.square(before - after).sum(1), np.square(before).sum(1)], axis=1)
+    return {**parts, LOSS: loss}
+
+
+def check_plan(plan: Plan) -> None:
+    for name, tensor in plan.model.tensors.items():
+        with about(name):
+            check_recodable(tensor, plan.steps[name].codec)
+
+
+def apply_plans(plans: Sequence[Plan], effort: Effort, executor: Executor) -> list[Model]:
+    """The lazy models that the plans describe. A tensor that several of them use is read and decoded once."""
+    sources = {tensor: tensor for plan in plans for tensor in plan.model.tensors.values()}
+    if len(plans) > 1:
+        sources = {tensor: views.shared(tensor) for tensor in sources}
+    models = []
+    for plan in plans:
+        peaks = _global_peaks(plan, executor)
+        tensors = {}
+        for name, tensor in plan.model.tensors.items():
+            step = plan.steps[name]
+            with about(name):
+                tensors[name] = recode(sources[tensor], step.codec, effort, step.importance, peaks.get(name))
+        models.append(replace(plan.model, tensors=tensors))
+    return models
+
+
+def _global_peaks(plan: Plan, executor: Executor) -> dict[str, Floats]:
+    """The largest magnitude in each matrix that gets a global scale. This takes a pass over those tensors."""
+    tensors = {
+        name: tensor
+        for name, tensor in plan.model.tensors.items()
+        if plan.steps[name].codec.needs_peak and plan.steps[name].codec != tensor.codec
+    }
+
+    def chunk_peaks(tensor: Tensor, lo: int, hi: int) -> Floats:
+        values, peaks = tensor.values(lo, hi), np.zeros(tensor.matrices, np.float32)
+        for matrix, top, bottom in views.by_matrix(lo, hi, tensor.rows // tensor.matrices):
+            peaks[matrix] = kernels.measure.peak(values[top - lo : bottom - lo])
+        return peaks
+
+    groups = {name: (plan.steps[name].peak_group or name, tensor.matrices) for name, tensor in tensors.items()}
+    keys = list(groups.values())
+    largest: dict[tuple[str, int], Floats] = defaultdict(lambda: np.zeros(1, np.float32))
+    for position, peaks in executor.map(chunk_peaks, tensors.values()):
+        # The encoder names the tensor that holds a NaN, which must not spread to its group first.
+        largest[keys[position]] = np.maximum(largest[keys[position]], np.where(np.isfinite(peaks), peaks, 0))
+    return {name: largest[key] for name, key in groups.items()}
