@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 import os
-import secrets
-from collections import defaultdict
-from collections.abc import Collection, Iterator, Sequence
-from contextlib import contextmanager
+from collections import Counter, defaultdict
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
 from gguftool import views
+from gguftool.containers.staging import staged
 from gguftool.core import DATA, LOSS, Tensor
 from gguftool.errors import GGUFToolError, about
 from gguftool.run import Executor
@@ -35,21 +34,30 @@ class OutputFile:
     header: bytes
     size: int
     placements: Sequence[Placement] = ()
+    supersedes: Sequence[Path] = ()
+    """Files of an earlier output that nothing overwrites, such as shards of another count. They are removed."""
+
+
+def is_among(path: Path, others: Collection[Path]) -> bool:
+    """Whether an existing file is one of the others, under any name or link."""
+    return any(other.exists() and path.samefile(other) for other in others)
 
 
 def check_destinations(files: Sequence[OutputFile], sources: Collection[Path], force: bool) -> None:
-    paths = [file.path.resolve() for file in files]
-    for file, resolved in zip(files, paths, strict=True):
-        if paths.count(resolved) > 1:
-            raise GGUFToolError(f"{file.path} would be written twice. Give each output its own name")
-        if not file.path.exists():
-            continue
-        if any(file.path.samefile(source) for source in sources):
-            raise GGUFToolError(f"{file.path} is the input. Choose another output with -o")
-        if not file.path.is_file():
-            raise GGUFToolError(f"{file.path} exists and is not a regular file")
+    paths = [path for file in files for path in (file.path, *file.supersedes)]
+    uses = Counter(map(os.path.realpath, paths))
+    for path in paths:
+        if uses[os.path.realpath(path)] > 1:
+            raise GGUFToolError(f"{path} would be written twice. Give each output its own name")
+        with about(path):
+            if not path.exists():
+                continue
+        if is_among(path, sources):
+            raise GGUFToolError(f"{path} is the input. Choose another output with -o")
+        if not path.is_file():
+            raise GGUFToolError(f"{path} exists and is not a regular file")
         if not force:
-            raise GGUFToolError(f"{file.path} exists. Use --force to replace it")
+            raise GGUFToolError(f"{path} exists. Use --force to replace it")
 
 
 def write_files(files: Sequence[OutputFile], executor: Executor) -> dict[Placement, float]:
@@ -63,7 +71,11 @@ def write_files(files: Sequence[OutputFile], executor: Executor) -> dict[Placeme
     groups = {max((p.tensor for _, p in group), key=lambda t: t.width): group for group in siblings.values()}
     sums: dict[Placement, np.ndarray] = defaultdict(lambda: np.zeros(2))
 
-    with _staged(files) as temporary:
+    with staged([file.path for file in files], [path for file in files for path in file.supersedes]) as temporary:
+        for file in files:
+            with about(file.path), temporary[file.path].open("xb") as stream:
+                stream.write(file.header)
+                stream.truncate(file.size)
 
         def write_chunk(leader: Tensor, lo: int, hi: int) -> list[tuple[Placement, np.ndarray]]:
             losses = []
@@ -74,7 +86,7 @@ def write_files(files: Sequence[OutputFile], executor: Executor) -> dict[Placeme
                     data = np.ascontiguousarray(parts[DATA])
                     assert data.nbytes * placement.tensor.rows == placement.tensor.nbytes * (hi - lo)
                     with about(file.path):
-                        _write_at(temporary[file], placement.offset + lo * data[0].nbytes, data.data)
+                        _write_at(temporary[file.path], placement.offset + lo * data[0].nbytes, data.data)
                     if LOSS in parts:
                         losses.append((placement, parts[LOSS].sum(axis=0)))
             return losses
@@ -93,27 +105,3 @@ def _write_at(path: Path, offset: int, data: memoryview) -> None:
         if hasattr(os, "posix_fadvise"):
             # This starts the write-back now, so that the disk works while we compute and the last sync is short.
             os.posix_fadvise(file.fileno(), offset, data.nbytes, os.POSIX_FADV_DONTNEED)
-
-
-@contextmanager
-def _staged(files: Sequence[OutputFile]) -> Iterator[dict[OutputFile, Path]]:
-    """Temporary files with their headers in place, which take their final names if the body succeeds."""
-    temporary = {file: file.path.with_name(f".gguftool-{secrets.token_hex(6)}.partial") for file in files}
-    try:
-        for file, path in temporary.items():
-            with about(file.path):
-                path.parent.mkdir(parents=True, exist_ok=True)
-                with path.open("xb") as stream:
-                    stream.write(file.header)
-                    stream.truncate(file.size)
-        yield temporary
-        for file, path in temporary.items():
-            with about(file.path), path.open("r+b") as stream:
-                os.fsync(stream.fileno())
-        for file, path in temporary.items():
-            with about(file.path):
-                path.replace(file.path)
-    finally:
-        for path in temporary.values():
-            if path.exists():
-                path.unlink()
