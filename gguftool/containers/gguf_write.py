@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
+import io
 import struct
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from gguftool.containers.gguf_header import ALIGNMENT_KEY, MAGIC, alignment_of, padded
+from gguftool.containers.gguf_header import ALIGNMENT_KEY, MAGIC, alignment_of, padded, parse_header
 from gguftool.containers.gguf_shards import existing_shards, shard_path, split_metadata
 from gguftool.containers.output import OutputFile, Placement, is_among
 from gguftool.core import Model, Tensor
-from gguftool.errors import GGUFToolError
+from gguftool.errors import GGUFToolError, about
 from gguftool.metadata import Value, pack_string
 
 
@@ -70,7 +71,9 @@ def _gguf_file(tensors: Mapping[str, Tensor], metadata: Mapping[str, Value], pat
         offsets[name] = end
         end += padded(tensor.nbytes, alignment)
     header = b"".join(pieces)
-    start = padded(len(header), alignment)
+    with about(path):
+        # Parsing it holds what we write to the limits of what we read.
+        start = parse_header(io.BytesIO(header), len(header)).data_start
     placements = [Placement(name, tensor, start + offsets[name]) for name, tensor in tensors.items()]
     return OutputFile(path, header, start + end, placements)
 

@@ -83,7 +83,9 @@ def _workspace(folder: Path) -> Iterator[Path]:
     # `new` is made under the lock, so a run that has only just made its folder is not taken for dead.
     for new in folder.glob(f"{_PREFIX}*{_SUFFIX}/new"):
         with suppress(OSError):  # which a lock that is held raises too
-            FileLock(new.parent / "lock", blocking=False).acquire().lock.release()
+            lock = FileLock(new.parent / "lock", blocking=False)
+            lock.acquire()
+            lock.release()  # Windows cannot remove a file that is open
             _discard(new.parent)
     workspace = Path(tempfile.mkdtemp(_SUFFIX, _PREFIX, folder))
     try:

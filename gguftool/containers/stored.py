@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import stat
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -22,6 +23,8 @@ class InputFile:
     def at(cls, path: Path) -> InputFile:
         with about(path):
             status = path.stat()
+            if not stat.S_ISREG(status.st_mode):
+                raise GGUFToolError("not a regular file")
         return cls(path.absolute(), status.st_size, status.st_mtime_ns)
 
     def read(self, offset: int, length: int) -> Bytes:
@@ -39,9 +42,8 @@ class InputFile:
         return data
 
     def tensor(self, offset: int, shape: Shape, codec: Codec) -> Tensor:
-        row_bytes = codec.nbytes(shape) // max(1, codec.rows_of(shape)[0])
-
         def read(lo: int, hi: int) -> Parts:
+            row_bytes = codec.nbytes(shape) // max(1, codec.rows_of(shape)[0])
             return {DATA: self.read(offset + lo * row_bytes, (hi - lo) * row_bytes).reshape(hi - lo, row_bytes)}
 
         return Tensor(shape, codec, read)
