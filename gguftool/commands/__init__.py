@@ -57,12 +57,38 @@ def build_app(only: str | None = None) -> typer.Typer:
 
 
 def main() -> None:
-    # Unwinding, rather than dying on the spot, removes the temporary files.
-    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
-    try:
-        build_app(only=sys.argv[1] if len(sys.argv) > 1 else None)(prog_name="gguftool")
-    except GGUFToolError as error:
-        from gguftool.commands.terminal import say
+    import io
+    import os
 
+    from gguftool.commands.terminal import say
+
+    # Unwinding, rather than dying on the spot, removes the temporary files. An ignored signal (nohup) stays ignored.
+    for name in ("SIGTERM", "SIGHUP", "SIGBREAK"):
+        if hasattr(signal, name) and signal.getsignal(getattr(signal, name)) == signal.SIG_DFL:
+            signal.signal(getattr(signal, name), lambda number, _: sys.exit(128 + number))
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # What goes to a file or a pipe is the same on every system: UTF-8, with LF.
+        encoding, newline = (None, None) if sys.stdout.isatty() else ("utf-8", "\n")
+        sys.stdout.reconfigure(encoding=encoding, errors="backslashreplace", newline=newline)
+    try:
+        try:
+            build_app(only=sys.argv[1] if len(sys.argv) > 1 else None)(prog_name="gguftool")
+        except SystemExit as stop:
+            # Typer turns a closed pipe into status 1, which here means that a check failed.
+            if isinstance(stop.__context__, BrokenPipeError):
+                raise stop.__context__ from None
+            raise
+        finally:
+            print(end="", flush=True)
+    except KeyboardInterrupt:
+        sys.exit(130)
+    except GGUFToolError as error:
+        say(f"error: {error}")
+        sys.exit(2)
+    except OSError as error:
+        # What is still buffered would fail once more as Python exits.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+        if isinstance(error, BrokenPipeError):
+            sys.exit(141)
         say(f"error: {error}")
         sys.exit(2)
