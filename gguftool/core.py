@@ -50,7 +50,7 @@ class Hints:
 
 
 class Codec:
-    """A number format. It knows nothing of tensor names or files, and compares by name."""
+    """A number format. It knows nothing of tensor names or files, and compares by class and name."""
 
     name: str
     kind: Literal["float", "integer", "quantized", "unknown"] = "quantized"
@@ -97,7 +97,7 @@ class Codec:
         return None
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Codec) and other.name == self.name
+        return isinstance(other, Codec) and (type(other), other.name) == (type(self), self.name)
 
     def __hash__(self) -> int:
         return hash(self.name)

@@ -57,7 +57,9 @@ def recode(
         pieces = []
         for matrix, top, bottom in views.by_matrix(lo, hi, height):
             hints = Hints(
-                effort, None if importance is None else importance[matrix], None if peaks is None else float(peaks[matrix])
+                effort,
+                None if importance is None else importance[matrix],
+                None if peaks is None else float(peaks[matrix]),
             )
             pieces.append(_encode(values[top - lo : bottom - lo], codec, hints))
         return views.join(pieces)

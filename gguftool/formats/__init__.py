@@ -1,0 +1,28 @@
+"""The codec registry. Importing it loads neither NumPy nor Numba."""
+
+from gguftool.core import Codec
+from gguftool.errors import lookup
+from gguftool.formats import codebook, fp4, grids, kquants, legacy, plain, ternary
+from gguftool.formats.blocks import Opaque
+
+__all__ = ["CODECS", "Opaque", "by_ggml_id", "by_name"]
+
+_GGML_TYPES: tuple[Codec, ...] = (
+    *plain.CODECS,
+    *legacy.CODECS,
+    *kquants.CODECS,
+    *codebook.CODECS,
+    *ternary.CODECS,
+    *fp4.CODECS,
+)
+CODECS: dict[str, Codec] = {codec.name: codec for codec in (*_GGML_TYPES, *grids.CODECS)}
+# A tensor's type id says nothing of a global scale: that is a tensor of its own.
+_BY_GGML_ID = {codec.ggml_id: codec for codec in (*_GGML_TYPES, fp4.NVFP4_BLOCKS)}
+
+
+def by_name(name: str) -> Codec:
+    return lookup("type", name, CODECS)
+
+
+def by_ggml_id(ggml_id: int) -> Codec | None:
+    return _BY_GGML_ID.get(ggml_id)

@@ -1,0 +1,77 @@
+"""Move bit fields between records, as a few vector shuffles, shifts and masks generated from their description."""
+
+import hashlib
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from functools import cache
+from itertools import groupby
+from typing import Any, TypeAlias
+
+from llvmlite import ir
+from numba import types
+
+from gguftool.core import Bytes
+from gguftool.formats.kernels.jit import kernel
+from gguftool.formats.kernels.lanes import primitive, shuffle, vector_at
+
+Move: TypeAlias = tuple[int, int, int, int, int]
+"""Source byte, its lowest bit, target byte, its lowest bit, number of bits."""
+
+_PIECE_BYTES = 32
+
+
+@cache
+def mover(
+    moves: tuple[Move, ...], source_bytes: int, target_bytes: int, flip_source: int, flip_target: int
+) -> Callable[[Bytes, Bytes], None]:
+    """A kernel that makes the moves for each pair of records. It overwrites every target byte that a move names."""
+
+    @primitive(types.none)
+    def move_record(builder: Any, source: Any, target: Any, record: Any) -> None:
+        source = builder.gep(source, [builder.mul(record, record.type(source_bytes))])
+        target = builder.gep(target, [builder.mul(record, record.type(target_bytes))])
+        results = [(piece, _gather(builder, source, piece, moves, flip_source)) for piece in _pieces(moves)]
+        for piece, result in results:
+            pointer = vector_at(builder, target, record.type(piece.start), result.type)
+            builder.store(builder.xor(result, _bytes([flip_target] * len(piece))), pointer, align=1)
+
+    def move_all(source: Bytes, target: Bytes) -> None:
+        for record in range(len(source) // source_bytes):
+            move_record(source, target, record)
+
+    # Numba names the cache file and the compiled symbol after the function.
+    description = repr((moves, source_bytes, target_bytes, flip_source, flip_target))
+    move_all.__qualname__ = f"move_{hashlib.sha256(description.encode()).hexdigest()[:16]}"
+    return kernel(move_all)
+
+
+def _bytes(values: list[int]) -> Any:
+    return ir.Constant(ir.VectorType(ir.IntType(8), len(values)), values)
+
+
+def _pieces(moves: tuple[Move, ...]) -> Iterator[range]:
+    """The target bytes, as runs that fit a vector."""
+    targets = sorted({target for _, _, target, _, _ in moves})
+    for _, run in groupby(enumerate(targets), key=lambda pair: pair[1] - pair[0]):
+        first, *rest = (target for _, target in run)
+        end = first + len(rest) + 1
+        yield from (range(start, min(start + _PIECE_BYTES, end)) for start in range(first, end, _PIECE_BYTES))
+
+
+def _gather(builder: Any, source: Any, piece: range, moves: tuple[Move, ...], flip: int) -> Any:
+    """Emit one piece of the target: the OR of a term for each set of moves that shift alike."""
+    terms: dict[tuple[int, int, int], dict[int, int]] = defaultdict(dict)
+    for origin, source_bit, target, target_bit, bits in moves:
+        if target in piece:
+            terms[source_bit, target_bit, bits][target] = origin
+    result = _bytes([0] * len(piece))
+    for (source_bit, target_bit, bits), origins in terms.items():
+        first, last = min(origins.values()), max(origins.values())
+        window = _bytes([flip] * (last - first + 1))
+        loaded = builder.load(vector_at(builder, source, ir.IntType(64)(first), window.type), align=1)
+        term = shuffle(builder, builder.xor(loaded, window), [origins.get(target, first) - first for target in piece])
+        shift = builder.shl if target_bit > source_bit else builder.lshr
+        term = shift(term, _bytes([abs(target_bit - source_bit)] * len(piece)))
+        mask = ((1 << bits) - 1) << target_bit
+        result = builder.or_(result, builder.and_(term, _bytes([mask if target in origins else 0 for target in piece])))
+    return result

@@ -1,0 +1,36 @@
+"""Measure decoded weights."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gguftool.core import Floats
+from gguftool.formats.kernels.jit import kernel
+from gguftool.formats.kernels.lanes import LANES, fma, load, splat, total
+
+
+def peak(values: Floats) -> float:
+    """The largest magnitude; NaN if there is one."""
+    return float(np.maximum(values.max(initial=0), -values.min(initial=0)))
+
+
+def loss(original: Floats, decoded: Floats) -> NDArray[np.float64]:
+    """For each row: the squared error, and the original's squared norm. Not finite if a float32 sum overflows."""
+    sums = np.empty((len(original), 2))
+    _sum_rows(original.reshape(-1), decoded.reshape(-1), original.shape[1], sums)
+    return sums
+
+
+@kernel
+def _sum_rows(original: Floats, decoded: Floats, width: int, sums: NDArray[np.float64]) -> None:
+    for row in range(len(sums)):
+        start, end = row * width, (row + 1) * width
+        errors = norms = splat(0)
+        for at in range(start, end - LANES + 1, LANES):
+            x = load(original, at)
+            difference = x - load(decoded, at)
+            errors, norms = fma(difference, difference, errors), fma(x, x, norms)
+        error, norm = total(errors), total(norms)
+        for at in range(end - width % LANES, end):
+            error += (original[at] - decoded[at]) * (original[at] - decoded[at])
+            norm += original[at] * original[at]
+        sums[row, 0], sums[row, 1] = error, norm

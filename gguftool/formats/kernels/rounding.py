@@ -1,0 +1,149 @@
+"""Between weights and codes, given each group's scale and offset. An empty array stands for one not in use."""
+
+from __future__ import annotations
+
+import numpy as np
+from numpy import float32
+
+from gguftool.core import Bytes, Floats
+from gguftool.formats.kernels.jit import helper, kernel
+from gguftool.formats.kernels.lanes import (
+    LANES,
+    Lanes,
+    clamp,
+    copysign,
+    floor,
+    fma,
+    load,
+    load_bytes,
+    look_up,
+    splat,
+    store,
+    store_bytes,
+    where,
+)
+
+# Rows of a value table: its distinct levels in ascending order, the midpoint below each, and their codes.
+LEVELS, MIDPOINTS, CODES = range(3)
+UNUSED = np.empty(0, float32)
+
+
+def to_codes(
+    values: Floats,
+    scales: Floats,
+    offsets: Floats | None,
+    zeros: Floats,
+    limits: tuple[float, float],
+    table: Floats,
+    ties_away: bool,
+) -> Bytes:
+    codes = np.empty(values.shape, np.uint8)
+    given = UNUSED if offsets is None else offsets
+    round_to_codes(
+        values.reshape(-1),
+        scales,
+        given,
+        zeros,
+        (float32(limits[0]), float32(limits[1])),
+        table,
+        ties_away,
+        codes.reshape(-1),
+    )
+    return codes
+
+
+def to_values(codes: Bytes, scales: Floats, offsets: Floats | None, zero: float32, levels: Floats) -> Floats:
+    values = np.empty(codes.shape, float32)
+    expand_codes(codes.reshape(-1), scales, UNUSED if offsets is None else offsets, zero, levels, values.reshape(-1))
+    return values
+
+
+@helper
+def nearest_entry(position: Lanes, table: Floats, row: int) -> Lanes:
+    """What the table's `row` holds for the level nearest to each position."""
+    entry = splat(table[row, 0])
+    for level in range(1, table.shape[1]):
+        entry = where(position > table[MIDPOINTS, level], table[row, level], entry)
+    return entry
+
+
+@kernel
+def round_to_codes(
+    values: Floats,
+    scales: Floats,
+    offsets: Floats,
+    zeros: Floats,
+    limits: tuple[float32, float32],
+    table: Floats,
+    ties_away: bool,
+    codes: Bytes,
+) -> None:
+    """code = round((x - offset) · (1 / scale)) + zero, with ties up or away from zero as ggml's types need.
+
+    `zeros` has one entry for all groups, or one for each.
+    """
+    group = len(values) // len(scales)
+    for index in range(len(scales)):
+        inverse = float32(1) / scales[index] if scales[index] != 0 else float32(0)
+        offset = offsets[index] if len(offsets) else float32(0)
+        zero = zeros[index if len(zeros) > 1 else 0]
+        for at in range(index * group, (index + 1) * group, LANES):
+            position = (load(values, at) - offset) * inverse
+            if table.size:
+                code = nearest_entry(position, table, CODES)
+            elif ties_away:
+                # Just under a half, so that the largest float below a tie is not carried over it.
+                code = copysign(floor(abs(position) + 0.49999997), position) + zero
+            else:
+                code = position + (zero + float32(0.5))
+            store_bytes(codes, at, clamp(code, limits[0], limits[1]))
+
+
+@kernel
+def expand_codes(codes: Bytes, scales: Floats, offsets: Floats, zero: float32, levels: Floats, values: Floats) -> None:
+    """x = scale · level + offset, where the level is `levels[code]`, or else code - zero."""
+    group = len(values) // len(scales)
+    for index in range(len(scales)):
+        # Adding -0 changes nothing, not even the sign of a zero.
+        scale, offset = scales[index], offsets[index] if len(offsets) else float32(-0.0)
+        for at in range(index * group, (index + 1) * group, LANES):
+            level = look_up(levels, codes, at) if len(levels) else load_bytes(codes, at) - zero
+            store(values, at, fma(level, scale, offset))
+
+
+def to_multiples(scales: Floats, offsets: Floats | None, units: Floats, least: int) -> Bytes:
+    """For each block, its scales and then its negated offsets, as multiples of their units counted from `least`."""
+    blocks = units.shape[1]
+    multiples = np.empty((blocks, 1 if offsets is None else 2, len(scales) // blocks), np.uint8)
+    divide_by_units(scales, UNUSED if offsets is None else offsets, units, float32(least), multiples)
+    return multiples
+
+
+def from_multiples(multiples: Bytes, units: Floats, least: int) -> Floats:
+    """The inverse: a row of scales and, if there is a second row of units, one of offsets."""
+    kinds, blocks = units.shape
+    products = np.empty((kinds, multiples.size // kinds), float32)
+    multiply_by_units(multiples.reshape(blocks, kinds, -1), units, float32(least), products)
+    return products
+
+
+@kernel
+def divide_by_units(scales: Floats, offsets: Floats, units: Floats, least: float32, multiples: Bytes) -> None:
+    blocks, kinds, groups = multiples.shape
+    for kind in range(kinds):
+        products = offsets if kind else scales
+        for block in range(blocks):
+            unit = -units[kind, block] if kind else units[kind, block]
+            inverse = float32(1) / unit if unit != 0 else float32(0)
+            for group in range(groups):
+                multiples[block, kind, group] = products[block * groups + group] * inverse + (float32(0.5) - least)
+
+
+@kernel
+def multiply_by_units(multiples: Bytes, units: Floats, least: float32, products: Floats) -> None:
+    blocks, kinds, groups = multiples.shape
+    for kind in range(kinds):
+        for block in range(blocks):
+            unit = -units[kind, block] if kind else units[kind, block]
+            for group in range(groups):
+                products[kind, block * groups + group] = unit * (float32(multiples[block, kind, group]) + least)

@@ -1,0 +1,159 @@
+"""The arithmetic of scalar formats, x = scale · level + offset in groups, apart from how anything is stored.
+
+Choosing scales and rounding are separate steps, so that calibration can replace the second.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+from gguftool.core import Bytes, Effort, Floats, Hints
+from gguftool.formats import kernels
+from gguftool.formats.rule import NO_OFFSET, Rule
+
+
+class Scales(NamedTuple):
+    """A scale for each group, in the weights' order, as the format will store it."""
+
+    scale: Floats
+    offset: Floats | None = None
+    units: Floats | None = None
+    """(2, blocks): what each block's scales, and its offsets, are multiples of."""
+
+
+@dataclass(frozen=True)
+class FloatScale:
+    """Each group's scale is a small float."""
+
+    significant_bits: int = 11
+    smallest: float = 2.0**-24
+    largest: float = math.inf
+    neighbours: int = 0
+    """For scales too coarse to fit and then round: how many to try, from the plain one up."""
+
+
+@dataclass(frozen=True)
+class TwoLevelScale:
+    """The scales of `groups` groups are whole multiples, from `least` to `most`, of one f16; so are their offsets."""
+
+    groups: int
+    least: int
+    most: int
+
+
+@dataclass(frozen=True)
+class Search:
+    """Which roundings are tried at normal effort. Each sends the ends of a group's range near the end levels."""
+
+    candidates: int
+    inward: float
+    outward: float
+    """How many levels short of the end level, and past it, an end of the range may land."""
+    also: tuple[float, ...] = ()
+    """Further levels to send the extreme value to."""
+    both_ends: bool = False
+    """Try the highest level as well as the lowest."""
+    emphasis: float = 1.0
+    emphasis_with_importance: float = 0.25
+
+
+@dataclass(frozen=True)
+class Quantizer:
+    group: int | None
+    """Weights under one scale; None for a whole row."""
+    levels: range | tuple[float, ...]
+    """Each code's level."""
+    search: Search
+    storage: FloatScale | TwoLevelScale = FloatScale()
+    offset: int = NO_OFFSET
+    signed: bool = True
+    pinned: bool = False
+
+    def choose(self, values: Floats, hints: Hints) -> Scales:
+        rule = self._rule(self.group or values.shape[1], hints)
+        found, units = kernels.search.search(values, hints.importance, rule, self._targets[hints.effort], self._table)
+        return Scales(found[0], None if self.offset == NO_OFFSET else found[1], units if rule.groups > 1 else None)
+
+    def round(self, values: Floats, scales: Scales, zeros: Floats | None = None, ties_away: bool = False) -> Bytes:
+        """The nearest codes. `zeros` gives each group's code for level 0, where that varies."""
+        zero = self._zero if zeros is None else zeros
+        limits = self._lowest - min(self.levels), len(self.levels) - 1
+        return kernels.rounding.to_codes(values, scales.scale, scales.offset, zero, limits, self._table, ties_away)
+
+    def expand(self, codes: Bytes, scales: Scales) -> Floats:
+        return kernels.rounding.to_values(codes, scales.scale, scales.offset, self._zero[0], self._levels)
+
+    @cached_property
+    def _lowest(self) -> float:
+        """Under a positive scale the range is symmetric: 8-bit codes never use -128, since runtimes negate them."""
+        return min(self.levels) if self.signed else max(min(self.levels), -max(self.levels))
+
+    @cached_property
+    def _zero(self) -> Floats:
+        import numpy as np
+
+        return np.array([-min(self.levels)], np.float32)
+
+    @cached_property
+    def _levels(self) -> Floats:
+        import numpy as np
+
+        return np.resize(np.array(self.levels, np.float32), 0 if isinstance(self.levels, range) else 16)
+
+    @cached_property
+    def _table(self) -> Floats:
+        import numpy as np
+
+        levels, codes = np.unique(self._levels, return_index=True)
+        return np.array([levels, (levels + np.roll(levels, 1)) / 2, codes], np.float32)
+
+    @cached_property
+    def _targets(self) -> dict[Effort, Floats]:
+        count = self.search.candidates
+        counts = {Effort.FAST: math.ceil(count / 4), Effort.NORMAL: count, Effort.MAX: 5 * count}
+        return {effort: self._spread_targets(count) for effort, count in counts.items()}
+
+    def _spread_targets(self, count: int) -> Floats:
+        """For each candidate, the levels where the low and the high end of the range land. The first is the plain one."""
+        import numpy as np
+
+        search, lowest, highest = self.search, self._lowest, max(self.levels)
+        if self.offset == NO_OFFSET:
+            stretches = [
+                0,
+                *(np.arange(count) + 0.5) / max(count, 1) * (search.inward + search.outward) - search.inward,
+            ]
+            ends = [lowest - stretch for stretch in stretches] + list(search.also)
+            ends += [highest + stretch for stretch in stretches] if search.both_ends else []
+            return np.array([(end, 0) for end in ends], np.float32)
+        # Steps of the plastic number's powers fill a square evenly for any count.
+        square = (0.5 + np.arange(count)[:, None] * [0.7548776662, 0.5698402910]) % 1
+        pairs = [(0, 0), *square * (search.inward + search.outward) - search.inward]
+        return np.array([(lowest - low, highest + high) for low, high in pairs], np.float32)
+
+    def _rule(self, group: int, hints: Hints) -> Rule:
+        search, storage = self.search, self.storage
+        two_level = storage if isinstance(storage, TwoLevelScale) else TwoLevelScale(1, 1, 1)
+        floats = storage if isinstance(storage, FloatScale) else FloatScale(neighbours=2)
+        return Rule(
+            group=group,
+            groups=two_level.groups,
+            lowest=float(self._lowest),
+            highest=float(max(self.levels)),
+            offset=self.offset,
+            signed=self.signed and self.offset == NO_OFFSET,
+            pinned=self.pinned,
+            least_multiple=float(two_level.least),
+            most_multiple=float(two_level.most),
+            precision=2.0 ** (1 - floats.significant_bits),
+            smallest=floats.smallest,
+            largest=floats.largest,
+            emphasis=search.emphasis if hints.importance is None else search.emphasis_with_importance,
+            refit=two_level.groups > 1 or not floats.neighbours,
+            refinements={Effort.FAST: 0, Effort.NORMAL: 1, Effort.MAX: 3}[hints.effort],
+            neighbours=floats.neighbours,
+            unit_trials=4 if hints.effort is Effort.MAX and two_level.groups > 1 else 1,
+        )
