@@ -3,26 +3,95 @@
 from __future__ import annotations
 
 import os
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TypeAlias
 
-from gguftool.containers.gguf_read import read_gguf
+from gguftool.containers import checkpoint_read, gguf_read, hub
+from gguftool.containers.detect import HEAD_BYTES, kind_of, kind_of_head
+from gguftool.containers.gguf_header import parse_header
+from gguftool.containers.gguf_read import Shard
 from gguftool.containers.gguf_records import interpreted
+from gguftool.containers.safetensors_read import SafetensorsFile, parse_safetensors
+from gguftool.containers.stored import InputFile
 from gguftool.core import Model
+from gguftool.errors import GGUFToolError, about
 
 PathLike: TypeAlias = str | os.PathLike[str]
 
 
+@dataclass(frozen=True)
+class Headers:
+    """An input's files, either GGUF or safetensors. Their headers are whole; their data may be cut short."""
+
+    gguf: list[Shard] = field(default_factory=list)
+    safetensors: list[SafetensorsFile] = field(default_factory=list)
+    side_files: dict[str, Path] = field(default_factory=dict)
+
+    @property
+    def shards(self) -> list[Shard | SafetensorsFile]:
+        return [*self.gguf, *self.safetensors]
+
+    def damage(self) -> str | None:
+        """The first file whose data cannot be trusted, and why."""
+        return next((f"{shard.file.path}: {cause}" for shard in self.shards if (cause := shard.damage())), None)
+
+    def model(self) -> Model:
+        """The model as it is stored."""
+        return gguf_read.merged(self.gguf) if self.gguf else checkpoint_read.merged(self.safetensors, self.side_files)
+
+
 def locate(source: PathLike) -> Path:
-    """The local file or folder that an input names."""
-    return Path(source)
+    """The local file or folder that an input names. An hf:// address is downloaded into huggingface_hub's cache."""
+    if str(source).lower().startswith(("http://", "https://")):
+        raise GGUFToolError(f"{source}: download it first or, if it is on the Hub, name it hf://owner/repo[/file]")
+    return hub.download(str(source)) if hub.is_remote(source) else Path(source)
+
+
+def is_gguf(path: Path) -> bool:
+    """Whether a local input is GGUF rather than a checkpoint. If it is neither, the error says what it is."""
+    with about(path):
+        if path.is_dir():
+            return False
+    return kind_of(path) == "gguf"
+
+
+def open_headers(source: PathLike, *, fetch_weights: bool = True) -> Headers:
+    """Without `fetch_weights`, only a remote model's headers and config are transferred: its tensors cannot be read."""
+    found = hub.resolve(str(source)) if hub.is_remote(source) and not fetch_weights else locate(source)
+    if isinstance(found, hub.Remote):
+        return _remote_headers(found)
+    if is_gguf(found):
+        return Headers(gguf=gguf_read.read_shards(found))
+    return Headers([], *checkpoint_read.read_checkpoint_shards(found))
+
+
+def _remote_headers(remote: hub.Remote) -> Headers:
+    headers = Headers()
+    for name in remote.members.weights:
+        label = Path(remote.repo, remote.folder, name)
+        with about(label), remote.open(name) as (stream, size):
+            file, kind = InputFile(label, size, modified=0), kind_of_head(stream.read(HEAD_BYTES))
+            stream.seek(0)
+            if kind == "gguf":
+                header = parse_header(stream, size)
+                headers.gguf.append(Shard(file, header, gguf_read._tensors(file, header)))
+            else:
+                headers.safetensors.append(parse_safetensors(file, stream))
+    if (config := checkpoint_read.CONFIG) in remote.members.side_files:
+        headers.side_files[config] = remote.download([config]) / config
+    return headers
 
 
 def open_stored(source: PathLike) -> Model:
     """The model exactly as its files hold it: for hashing, editing and splitting."""
-    return read_gguf(locate(source))
+    headers = open_headers(source)
+    if damage := headers.damage():
+        raise GGUFToolError(damage)
+    return headers.model()
 
 
 def open_model(source: PathLike) -> Model:
     """The model as it is meant: global scales folded into their weights, grids read as their own codecs."""
-    return interpreted(open_stored(source))
+    model = open_stored(source)
+    return interpreted(model) if model.naming == "gguf" else model
