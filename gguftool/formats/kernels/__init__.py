@@ -6,6 +6,8 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from gguftool.formats.kernels import bits as bits
+    from gguftool.formats.kernels import codeword_search as codeword_search
+    from gguftool.formats.kernels import codewords as codewords
     from gguftool.formats.kernels import floats as floats
     from gguftool.formats.kernels import measure as measure
     from gguftool.formats.kernels import rounding as rounding
