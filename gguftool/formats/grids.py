@@ -58,7 +58,10 @@ class Grid(ScalarCodec):
     def quantize(self, values: Floats, hints: Hints) -> tuple[Bytes, Scales]:
         if hints.effort is not Effort.FAST:
             return super().quantize(values, hints)
-        return self._zero_point_rounding(values) if self.zero_point else self._symmetric_rounding(values)
+        import numpy as np
+
+        with np.errstate(divide="ignore", invalid="ignore"):  # in groups of zeros, which are settled afterwards
+            return self._zero_point_rounding(values) if self.zero_point else self._symmetric_rounding(values)
 
     def _symmetric_rounding(self, values: Floats) -> tuple[Bytes, Scales]:
         """The backend's: codes come from the scale before it is rounded to f16, and ties go away from zero."""

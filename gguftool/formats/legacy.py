@@ -44,8 +44,9 @@ class WithSums(Legacy):
             records["d_sum"] = records["d"].astype("f4") * records["qs"].sum(axis=1, dtype="f4")
 
 
-# Weights trained onto a grid of -7..7 are exact if a group's largest goes to its own level: 7, 6, 5, or a half of 8.
-_ON_GRID = (-7, -6, -5)
+# Weights trained onto a grid of -7..7 are exact if a group's largest goes to its own level, or a power of two
+# times that. The order matters: 1 must not be read as a seventh of 7, since f16 would round that scale.
+_ON_GRID = (-4, -6, -7, -5)
 
 Q4_0 = Legacy(
     "q4_0", 2, 32, Layout(d="f2", qs="16u1"), [("qs", 4, 16)],

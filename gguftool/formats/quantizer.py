@@ -122,12 +122,9 @@ class Quantizer:
 
         search, lowest, highest = self.search, self._lowest, max(self.levels)
         if self.offset == NO_OFFSET:
-            stretches = [
-                0,
-                *(np.arange(count) + 0.5) / max(count, 1) * (search.inward + search.outward) - search.inward,
-            ]
-            ends = [lowest - stretch for stretch in stretches] + list(search.also)
-            ends += [highest + stretch for stretch in stretches] if search.both_ends else []
+            stretches = (np.arange(count) + 0.5) / max(count, 1) * (search.inward + search.outward) - search.inward
+            ends = [lowest, *search.also, *lowest - stretches]
+            ends += [highest, *highest + stretches] if search.both_ends else []
             return np.array([(end, 0) for end in ends], np.float32)
         # Steps of the plastic number's powers fill a square evenly for any count.
         square = (0.5 + np.arange(count)[:, None] * [0.7548776662, 0.5698402910]) % 1

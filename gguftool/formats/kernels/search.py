@@ -200,7 +200,8 @@ def fit_group(
             excess = maximum(abs(scale) - limit, 0)
             scale, error = scale - copysign(excess, scale), error + ll * excess * excess
 
-        better = error < best_error
+        # A tie within rounding noise goes to the earlier candidate.
+        better = fma(xx, 1e-7, error) < best_error
         best_scale, best_offset = where(better, scale, best_scale), where(better, offset, best_offset)
         best_limit, best_error = where(better, limit, best_limit), where(better, error, best_error)
     return best_scale, best_offset, best_limit

@@ -1,0 +1,87 @@
+"""Views and the executor, against the same operations in NumPy."""
+
+import threading
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from gguftool import formats, run, views
+from gguftool.core import Tensor
+from gguftool.errors import GGUFToolError
+from gguftool.formats.plain import F32
+from gguftool.recode import recode
+
+sizes = st.integers(1, 7)
+
+
+def numbered(*shape):
+    array = np.arange(np.prod(shape), dtype=np.float32).reshape(shape)
+    return array, views.constant(array, F32)
+
+
+def assert_holds(tensor, expected, step):
+    assert tensor.shape == expected.shape
+    pieces = [tensor.values(lo, min(lo + step, tensor.rows)) for lo in range(0, tensor.rows, step)]
+    np.testing.assert_array_equal(np.concatenate(pieces).ravel(), expected.ravel())
+
+
+@given(st.lists(st.integers(0, 39), min_size=1), st.sampled_from([(40,), (40, 3), (40, 8192)]), sizes)
+def test_take(rows, shape, step):
+    array, tensor = numbered(*shape)
+    assert_holds(views.take(tensor, rows), array[rows], step)
+
+
+@given(st.lists(sizes, min_size=1, max_size=4), sizes)
+def test_concat_and_stack(heights, step):
+    arrays, tensors = zip(*(numbered(height, 5) for height in heights), strict=True)
+    assert_holds(views.concat(tensors), np.concatenate(arrays), step)
+    vector, tensor = numbered(heights[0])
+    assert_holds(views.stack([tensor] * 3), np.stack([vector] * 3), step)
+
+
+@given(sizes, sizes, sizes, sizes)
+def test_transpose_and_reshape(experts, height, width, step):
+    array, tensor = numbered(experts, height, width)
+    assert_holds(views.transpose(tensor), array.swapaxes(1, 2), step)
+    assert_holds(views.reshape(tensor, (width, experts * height)), array.reshape(width, -1), step)
+
+
+def test_quantized_rows_move_without_rounding():
+    quantized = recode(numbered(6, 64)[1], formats.by_name("q4_0"))
+    values = quantized.values(0, 6)
+    assert_holds(views.take(quantized, [5, 0, 3]), values[[5, 0, 3]], 2)
+    assert_holds(views.reshape(quantized, (4, 96)), values.reshape(4, 96), 3)
+    with pytest.raises(GGUFToolError, match="cannot be transposed"):
+        views.transpose(quantized)
+
+
+def test_a_quantized_vector_recodes_to_floats():
+    quantized = recode(numbered(96)[1], formats.by_name("q8_0"))
+    assert_holds(recode(quantized, F32), quantized.values(0, 3).ravel(), 7)
+
+
+def test_a_shared_tensor_is_read_once_for_all_its_outputs():
+    reads, source = [], numbered(4, 64)[1]
+    shared = views.shared(Tensor(source.shape, F32, lambda lo, hi: reads.append(lo) or source.read(lo, hi)))
+    with views.one_chunk():
+        for name in ("q4_0", "q8_0", "f32"):
+            recode(shared, formats.by_name(name)).read(0, 4)
+    assert reads == [0]
+
+
+def test_the_executor_keeps_order_and_a_bounded_window(monkeypatch):
+    monkeypatch.setattr(run, "CHUNK_WEIGHTS", 8)
+    started, lock, progress = [], threading.Lock(), []
+
+    def work(tensor, lo, hi):
+        with lock:
+            started.append(lo)
+        return lo, hi
+
+    executor = run.Executor(2, lambda done, total: progress.append((done, total)))
+    for finished, (position, span) in enumerate(executor.map(work, [numbered(200, 4)[1]]), start=1):
+        assert (position, span) == (0, (2 * finished - 2, 2 * finished))
+        assert len(started) <= finished + 6
+    assert progress[-1] == (800, 800)
