@@ -1,0 +1,58 @@
+from typing import Annotated, Any
+
+import typer
+
+import gguftool
+from gguftool.commands.options import DryRun, Force, Input, Json, Output, Quiet, SplitMaxSize, Threads
+from gguftool.commands.policy_options import EffortOption, with_policy_options
+from gguftool.commands.report import show_reports
+from gguftool.commands.terminal import progress_bar
+from gguftool.core import Effort
+
+
+@with_policy_options
+def requant(
+    source: Input,
+    policy: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--policy", "-p", metavar="NAME", help="A name from `gguftool policies`, or a .toml file. Repeatable."
+        ),
+    ] = None,
+    output: Output = None,
+    effort: EffortOption = Effort.NORMAL,
+    split_max_size: SplitMaxSize = None,
+    keep_split: Annotated[bool, typer.Option("--keep-split", help="Write the same shards as the input has.")] = False,
+    dry_run: DryRun = False,
+    force: Force = False,
+    threads: Threads = None,
+    as_json: Json = False,
+    quiet: Quiet = False,
+    **options: Any,
+) -> None:
+    """Quantize a model, or change how it is quantized.
+
+    The output is INPUT-POLICY.gguf. With several policies the input is read once, and each policy's name is added to
+    the name given with -o.
+
+    \b
+    Examples:
+      gguftool requant model.gguf --policy q4_asym64
+      gguftool requant model.gguf --policy q4_k_m --policy q8_0 --imatrix imatrix.gguf
+      gguftool requant model.gguf --policy q4_k_m --tensor-type attn_v=q8_0 --dry-run
+    """
+    with progress_bar("requant", quiet) as progress:
+        reports = gguftool.requant(  # type: ignore[operator]
+            source,
+            policy,
+            output,
+            effort=effort,
+            split_max_size=split_max_size,
+            keep_split=keep_split,
+            dry_run=dry_run,
+            force=force,
+            threads=threads,
+            progress=progress,
+            **options,
+        )
+    show_reports(reports, as_json=as_json, quiet=quiet)

@@ -1,0 +1,39 @@
+"""Find the policy that a user names."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+
+from gguftool import formats
+from gguftool.errors import GGUFToolError, lookup
+from gguftool.policies import openvino, policy_file, presets
+from gguftool.policies.policy import Policy, PolicyOptions
+
+POLICIES = {policy.name: policy for policy in (*openvino.POLICIES, *presets.POLICIES)}
+
+
+def find_policy(name: str | os.PathLike[str] | None, options: PolicyOptions) -> Policy:
+    """A built-in policy, a type or a .toml file. With no name, the options must say what to do."""
+    policy = None if name is None else _named(os.fspath(name))
+    if options.like:
+        return policy_file.like(Path(options.like), policy)
+    if policy:
+        return policy
+    types = (options.tensor_type, options.tensor_type_file, options.output_tensor_type, options.token_embedding_type)
+    if not any((*types, options.prune_layers, options.override_kv)):
+        raise GGUFToolError("choose a policy, such as --policy q4_k_m. `gguftool policies` lists them")
+    return POLICIES["copy"]
+
+
+def _named(name: str) -> Policy:
+    # A type that has no preset of its own serves as the base of the plainest mix.
+    types = [codec.name for codec in formats.CODECS.values() if codec.kind == "quantized" and codec.can_encode]
+    choices = {
+        **POLICIES,
+        **{alias: POLICIES[full] for alias, full in presets.ALIASES.items()},
+        **{t: presets.preset(t, None, t, [], t) for t in types if t not in POLICIES and t not in presets.ALIASES},
+    }
+    if name.lower().endswith(".toml"):
+        return policy_file.read_policy(Path(name), choices)
+    return lookup("policy", name, choices)

@@ -1,0 +1,108 @@
+"""Policies from files: TOML with a base policy and rules, or another GGUF whose mix is copied."""
+
+from __future__ import annotations
+
+import tomllib
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from gguftool import formats
+from gguftool.containers.gguf_read import merged, read_shards
+from gguftool.containers.gguf_records import interpreted
+from gguftool.core import Model, Step
+from gguftool.errors import GGUFToolError, about, lookup
+from gguftool.policies.policy import Policy, PolicyOptions
+from gguftool.policies.rules import Rule, name_pattern, read_text, rule_type
+from gguftool.policies.tensors import counted, fitted, listing, protected
+
+_FILE_KEYS = {"base": str, "description": str, "rule": list}
+_RULE_KEYS = {
+    "type": str,
+    "name": str,
+    "source": str | list,
+    "shape": list,
+    "min_weights": int,
+    "max_weights": int,
+    "optional": bool,
+}
+_TOML_NAMES = {str: "a string", int: "a whole number", bool: "true or false", list: "a list"}
+
+
+def read_policy(path: Path, bases: Mapping[str, Policy]) -> Policy:
+    with about(path):
+        try:
+            document = _checked(tomllib.loads(read_text(path)), _FILE_KEYS)
+        except tomllib.TOMLDecodeError as error:
+            hint = " Put a regular expression in 'single quotes'." if "\\" in str(error) else ""
+            raise GGUFToolError(f"not valid TOML: {error}.{hint}") from None
+        if "base" not in document:
+            raise GGUFToolError('it names no base policy. Start it with base = "q4_k_m", or base = "copy"')
+        base = lookup("policy", document["base"], bases)
+        rules = []
+        for number, table in enumerate(document.get("rule", []), 1):
+            with about(f"rule {number}"):
+                rules.append(_rule(f"{number} of {path.name}", table))
+    return replace(base, name=path.stem, summary=document.get("description", base.summary), rules=tuple(rules))
+
+
+def _checked(table: object, kinds: Mapping[str, Any]) -> dict[str, Any]:
+    """The table with its keys in lower case, if each is known and holds the right kind of value."""
+    if not isinstance(table, dict):
+        raise GGUFToolError("start each rule with [[rule]]")
+    for key, value in table.items():
+        kind = lookup("key", key, kinds)
+        if not isinstance(value, kind):
+            wanted = "written [[rule]]" if key.lower() == "rule" else _TOML_NAMES.get(kind, "a string or a list")
+            raise GGUFToolError(f"{key} must be {wanted}")
+    checked = {key.strip().lower(): value for key, value in table.items()}
+    if len(checked) < len(table):
+        raise GGUFToolError("a key appears twice, in different letter case")
+    return checked
+
+
+def _rule(label: str, table: object) -> Rule:
+    fields = _checked(table, _RULE_KEYS)
+    if "type" not in fields:
+        raise GGUFToolError('it has no type. Add one, such as type = "q8_0" or type = "keep"')
+    sources = fields.get("source", [])
+    shape = fields.get("shape")
+    if shape and not all(size == "*" or isinstance(size, int) for size in shape):
+        raise GGUFToolError('shape must list whole numbers, or "*" for any size')
+    return Rule(
+        label,
+        rule_type(fields["type"]),
+        name_pattern(fields["name"]) if "name" in fields else None,
+        tuple(formats.by_name(str(name)) for name in ([sources] if isinstance(sources, str) else sources)),
+        None if shape is None else tuple(None if size == "*" else size for size in shape),
+        fields.get("min_weights", 0),
+        fields.get("max_weights"),
+        fields.get("optional", False),
+    )
+
+
+def like(path: Path, base: Policy | None) -> Policy:
+    """Give each tensor its type in the GGUF at `path`. `base` decides for those that it lacks."""
+    other = interpreted(merged(read_shards(path)), thorough=False)
+
+    def choose(model: Model, options: PolicyOptions) -> dict[str, Step]:
+        kept = protected(model)
+        matrices = [name for name in model.tensors if name not in kept]
+        lacking = [name for name in matrices if name not in other.tensors]
+        if matrices and lacking == matrices:
+            raise GGUFToolError(f"{path} shares no matrix name with the input, so there is no mix to copy")
+        if lacking and base is None:
+            raise GGUFToolError(f"{path} lacks {counted(lacking)}: {listing(lacking)}. Add a --policy to decide those")
+        steps = base.choose(model, options) if base else kept
+        for name in matrices:
+            if name in other.tensors:
+                steps[name] = fitted(model.tensors[name], other.tensors[name].codec, f"as in {path.name}")
+        return steps
+
+    file_type = other.get("general.file_type")
+    policy = Policy(f"like-{path.stem}", "file", f"The mix of {path.name}", choose)
+    return replace(
+        replace(base, name=f"{base.name}-{policy.name}", choose=choose) if base else policy,
+        file_type=file_type if isinstance(file_type, int) else None,
+    )

@@ -1,0 +1,281 @@
+"""llama-quantize's presets, with its choice of type for each tensor as of llama.cpp b9222.
+
+A preset is a base type and a list of exceptions, "this role gets that type where this holds". The first match wins.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import NamedTuple
+
+from gguftool import formats
+from gguftool.core import Codec, Model, Step, Tensor
+from gguftool.policies.policy import Policy, PolicyOptions
+from gguftool.policies.tensors import EMBEDDINGS, OUTPUT, fitted, has_llama_names, layer_of, protected
+
+FAMILY = "llama.cpp"
+
+_ROLES = {
+    "attn_v": ("attn_v.weight", "attn_qkv.weight", "attn_kv_b.weight"),
+    "attn_k": ("attn_k.weight",),
+    "attn_q": ("attn_q.weight",),
+    "attn_output": ("attn_output.weight",),
+    "ffn_up": ("ffn_up",),
+    "ffn_gate": ("ffn_gate",),
+    "ffn_down": ("ffn_down",),
+}
+
+
+@dataclass(frozen=True)
+class _Site:
+    """A tensor's place in its model."""
+
+    architecture: str
+    experts: int
+    queries_per_key: int
+    is_70b: bool
+    has_imatrix: bool
+    layer: int = 0
+    layers: int = 0
+    stacked: bool = False
+
+
+class _When(NamedTuple):
+    text: str
+    holds: Callable[[_Site], bool]
+
+    def __and__(self, other: _When) -> _When:
+        return _When(f"{self.text}, {other.text}", lambda site: self.holds(site) and other.holds(site))
+
+
+_ALWAYS = _When("", lambda site: True)
+_GQA = _When("4 or more queries per key", lambda site: site.queries_per_key >= 4)
+_MOE = _When("4 or more experts", lambda site: site.experts >= 4)
+_EIGHT_EXPERTS = _When("8 experts", lambda site: site.experts == 8)
+_STACKED = _When("experts", lambda site: site.stacked)
+_70B = _When("a 70B model", lambda site: site.is_70b)
+_FALCON = _When("Falcon", lambda site: site.architecture == "falcon")
+_IMATRIX = _When("with an imatrix", lambda site: site.has_imatrix)
+_NO_IMATRIX = _When("no imatrix", lambda site: not site.has_imatrix)
+_FIRST_2 = _When("first 2 layers", lambda site: site.layer < 2)
+_FIRST_4 = _When("first 4 layers", lambda site: site.layer < 4)
+_FIRST_16TH = _When("first sixteenth of the layers", lambda site: site.layer < site.layers // 16)
+_FIRST_8TH = _When("first eighth of the layers", lambda site: site.layer < site.layers // 8)
+_MIDDLE = _When("middle layers", lambda site: site.layers // 8 <= site.layer < 7 * site.layers // 8)
+_SENSITIVE = _When(
+    "outer eighths and every third layer",
+    lambda site: not _MIDDLE.holds(site) or (site.layer - site.layers // 8) % 3 == 2,
+)
+
+
+class _Exception(NamedTuple):
+    role: str
+    """A key of _ROLES, "embedding", "output", or "" for any."""
+    type: str
+    when: _When = _ALWAYS
+
+
+def _gets(role: str, *choices: str | tuple[str, _When]) -> list[_Exception]:
+    return [_Exception(role, *((choice,) if isinstance(choice, str) else choice)) for choice in choices]
+
+
+_WIDE_KV = [*_gets("attn_v", ("q8_0", _EIGHT_EXPERTS)), *_gets("attn_k", ("q8_0", _EIGHT_EXPERTS))]
+_WIDE_ATTENTION = [*_WIDE_KV, *_gets("attn_output", ("q5_k", _EIGHT_EXPERTS))]
+
+
+def _tiny(raised: str, attn_output: str) -> list[_Exception]:
+    """The mixes under 3 bits."""
+    return [
+        *_gets("output", "q5_k"),
+        *_gets("embedding", raised),
+        *_gets("attn_v", ("q4_k", _GQA), ("q4_k", _MOE), raised),
+        *_gets("attn_k", ("q4_k", _EIGHT_EXPERTS)),
+        *_gets("attn_output", ("q5_k", _EIGHT_EXPERTS), attn_output),
+        *_gets("ffn_down", (raised, _FIRST_8TH)),
+    ]
+
+
+_IQ4 = [*_WIDE_ATTENTION, *_gets("attn_v", ("q5_k", _GQA)), *_gets("ffn_down", ("q5_k", _FIRST_8TH & _NO_IMATRIX))]
+_TERNARY = [*_WIDE_KV, *_gets("embedding", "q4_k")]
+_GQA_VALUES = _gets("attn_v", ("q5_k", _GQA & _70B), ("q4_k", _GQA))
+
+_Q2_K = [
+    *_WIDE_ATTENTION,
+    *_gets("attn_v", ("q5_k", _70B), ("q4_k", _GQA), "q3_k"),
+    *_gets("attn_output", "q3_k"),
+    *_gets("ffn_down", "q3_k"),
+]
+_Q2_K_S = [*_WIDE_KV, *_GQA_VALUES, *_gets("ffn_down", ("q4_k", _FIRST_8TH))]
+_IQ3_XXS = [
+    *_WIDE_ATTENTION,
+    *_GQA_VALUES,
+    *_gets("output", "q5_k"),
+    *_gets("embedding", "iq3_s"),
+    *_gets("attn_v", ("iq3_s", _NO_IMATRIX)),
+    *_gets("attn_k", "iq2_s"),
+    *_gets("attn_q", "iq2_s"),
+    *_gets("attn_output", "iq3_s"),
+    *_gets("ffn_down", ("q4_k", _FIRST_8TH & _NO_IMATRIX), ("q3_k", _NO_IMATRIX)),
+]
+_IQ3_XS = [
+    *_WIDE_ATTENTION,
+    *_GQA_VALUES,
+    *_gets("attn_k", "iq3_xxs"),
+    *_gets("attn_q", "iq3_xxs"),
+    *_gets("ffn_gate", ("iq3_xxs", _MIDDLE)),
+    *_gets("ffn_up", ("iq3_xxs", _MIDDLE)),
+]
+_IQ3_M = [
+    *_WIDE_ATTENTION,
+    *_gets("attn_v", ("q5_k", _70B), "q4_k"),
+    *_gets("attn_output", "q4_k"),
+    *_gets("ffn_down", ("q4_k", _FIRST_8TH), ("q4_k", _EIGHT_EXPERTS & _SENSITIVE)),
+]
+_Q3_K_S = [*_WIDE_ATTENTION, *_gets("attn_v", ("q5_k", _70B))]
+_Q3_K_M = [
+    *_Q3_K_S,
+    *_gets("attn_v", ("q5_k", _FIRST_2), "q4_k"),
+    *_gets("attn_output", "q4_k"),
+    *_gets("ffn_down", ("q5_k", _FIRST_16TH), ("q4_k", _FALCON & _SENSITIVE), ("q3_k", _FALCON), "q4_k"),
+]
+_Q3_K_L = [
+    *_WIDE_KV,
+    *_gets("attn_v", "q5_k"),
+    *_gets("attn_output", ("q4_k", _FALCON), ("q3_k", _EIGHT_EXPERTS), "q5_k"),
+    *_gets("ffn_down", ("q4_k", _FALCON), "q5_k"),
+]
+_Q4_K_S = [
+    *_WIDE_ATTENTION,
+    *_gets("attn_v", ("q5_k", _FIRST_4), ("q5_k", _70B)),
+    *_gets("ffn_down", ("q4_k", _FALCON), ("q5_k", _FIRST_8TH)),
+]
+_Q4_K_M = [
+    *_WIDE_ATTENTION,
+    *_gets("attn_v", ("q6_k", _SENSITIVE), ("q5_k", _70B)),
+    *_gets("ffn_down", ("q6_k", _FALCON & _FIRST_16TH), ("q5_k", _FALCON & _SENSITIVE), ("q6_k", _SENSITIVE)),
+]
+_Q5_K_M = [*_WIDE_KV, *_gets("attn_v", ("q6_k", _SENSITIVE)), *_gets("ffn_down", ("q6_k", _SENSITIVE))]
+
+
+def _role(name: str, tied: bool) -> str:
+    if name == OUTPUT or name in EMBEDDINGS:
+        return "output" if tied or name == OUTPUT else "embedding"
+    return next((role for role, parts in _ROLES.items() if any(part in name for part in parts)), "other")
+
+
+def _model_site(model: Model, options: PolicyOptions, layers: int) -> _Site:
+    def first_layers(key: str, default: int) -> int:
+        value = model.get(f"{{arch}}.{key}", default)
+        value = value[0] if isinstance(value, list) and value else value
+        return value if isinstance(value, int) else default
+
+    architecture = model.get("general.architecture", "")
+    heads = first_layers("attention.head_count", 0)
+    kv_heads = first_layers("attention.head_count_kv", heads)
+    layers = first_layers("block_count", layers)
+    # llama.cpp tells sizes from the layer count. An 80-layer Llama without grouped heads is the 65B.
+    families = ("qwen2", "qwen2vl", "deci", "olmo", *(["llama"] if heads != kv_heads else []))
+    # llama-quantize places a pruned model's layers on the scale of the whole one.
+    layers += len(set(options.prune_layers))
+    is_70b = layers == 80 and architecture in families
+    grouping = heads // kv_heads if kv_heads else 0
+    return _Site(architecture, first_layers("expert_count", 0), grouping, is_70b, bool(options.imatrix), layers=layers)
+
+
+def _choose(base: str, exceptions: list[_Exception], model: Model, options: PolicyOptions) -> dict[str, Step]:
+    codec, steps = formats.by_name(base), protected(model)
+    by_name = has_llama_names(model)
+    # llama-quantize counts the tensors of a role in this order, whatever their order in the file.
+    ordered = sorted(model.tensors, key=lambda name: (-1 if layer_of(name) is None else layer_of(name), name))
+    roles = {name: _role(name, tied=OUTPUT not in model.tensors) for name in ordered}
+    whole = _model_site(model, options, layers=len({layer_of(name) for name in ordered} - {None}))
+    values = sum(role == "attn_v" for role in roles.values())
+    # It takes a mixture of experts' layer numbers from the names, except in the mixes under 3 bits.
+    numbered = whole.experts > 1 and not base.startswith(("iq1", "iq2"))
+    seen = dict.fromkeys(roles.values(), 0)
+    for name, role in roles.items():
+        if name in steps:
+            continue
+        tensor = model.tensors[name]
+        if options.pure or codec.kind == "float" or not by_name:
+            steps[name] = fitted(tensor, codec, "base type" if by_name else "by shape", or_f16=by_name)
+            continue
+        layer = (layer_of(name) or 0) if numbered and role != "attn_v" else seen[role]
+        seen[role] += 1
+        site = replace(whole, layer=layer, layers=values if role == "attn_v" else whole.layers)
+        chosen, reason = _mixed(codec, exceptions, role, tensor, replace(site, stacked=tensor.matrices > 1))
+        steps[name] = fitted(tensor, chosen, reason, or_f16=True)
+    return steps
+
+
+def _mixed(base: Codec, exceptions: list[_Exception], role: str, tensor: Tensor, site: _Site) -> tuple[Codec, str]:
+    if role == "output":
+        if _FALCON.holds(site) or not base.fits(tensor.shape[-1]) or base.name == "q8_0":
+            return formats.by_name("q8_0"), "output"
+        exceptions = [*exceptions, _Exception("output", "q6_k")]
+    if role == "attn_output" and _FALCON.holds(site) and not base.name.startswith(("iq1", "iq2")):
+        exceptions = [exception for exception in exceptions if exception.when is _FALCON]
+    for exception in exceptions:
+        if exception.role in (role, "") and exception.when.holds(site):
+            return formats.by_name(exception.type), ": ".join(filter(None, (exception.role, exception.when.text)))
+    return base, "base type"
+
+
+def preset(name: str, file_type: int | None, base: str, exceptions: list[_Exception], summary: str) -> Policy:
+    return Policy(name, FAMILY, summary, partial(_choose, base, exceptions), file_type)
+
+
+def _plain(name: str, file_type: int, summary: str) -> Policy:
+    return preset(name, file_type, name, _WIDE_KV, summary)
+
+
+def _copy(model: Model, options: PolicyOptions) -> dict[str, Step]:
+    return {name: Step(tensor.codec, "copied") for name, tensor in model.tensors.items()}
+
+
+def _with_offset(name: str) -> list[_Exception]:
+    return [*_WIDE_KV, *_gets("ffn_down", (name, _FIRST_8TH & _IMATRIX))]
+
+
+ALIASES = {"q3_k": "q3_k_m", "q4_k": "q4_k_m", "q5_k": "q5_k_m"}
+POLICIES = (
+    _plain("q1_0", 40, "1.125 bits: a sign per weight, for models trained to it"),
+    preset("iq1_s", 24, "iq1_s", _tiny("q2_k", "iq2_xxs"), "1.56-bit codebook; needs an imatrix"),
+    preset("iq1_m", 31, "iq1_m", _tiny("q2_k", "iq2_xxs"), "1.75-bit codebook; needs an imatrix"),
+    preset("tq1_0", 36, "tq1_0", _TERNARY, "1.69 bits: ternary, for models trained to it"),
+    preset("tq2_0", 37, "tq2_0", _TERNARY, "2.06 bits: ternary, for models trained to it"),
+    preset("q2_0", 41, "q2_0", _TERNARY, "2.25 bits; needs a llama.cpp newer than b9222"),
+    preset("iq2_xxs", 19, "iq2_xxs", _tiny("q2_k", "iq2_xxs"), "2.06-bit codebook; needs an imatrix"),
+    preset("iq2_xs", 20, "iq2_xs", _tiny("q2_k", "iq2_xs"), "2.31-bit codebook; needs an imatrix"),
+    preset("iq2_s", 28, "iq2_xs", _tiny("iq3_s", "iq3_s"), "IQ2_XS, with IQ3_S in places; needs an imatrix"),
+    preset("iq2_m", 29, "iq2_s", _tiny("iq3_s", "iq3_s"), "IQ2_S, with IQ3_S in places; needs an imatrix"),
+    preset("q2_k_s", 21, "q2_k", _Q2_K_S, "Q2_K nearly throughout; needs an imatrix"),
+    preset("q2_k", 10, "q2_k", _Q2_K, "Q2_K, with Q3_K for attn_v, attn_output and ffn_down"),
+    preset("iq3_xxs", 23, "iq3_xxs", _IQ3_XXS, "3.06-bit codebook, with IQ2_S for Q and K; needs an imatrix"),
+    preset("iq3_xs", 22, "iq3_s", _IQ3_XS, "IQ3_S and IQ3_XXS; needs an imatrix"),
+    preset("iq3_s", 26, "iq3_s", [*_WIDE_ATTENTION, *_GQA_VALUES], "3.44-bit codebook"),
+    preset("iq3_m", 27, "iq3_s", _IQ3_M, "IQ3_S, with Q4_K for attn_v, attn_output and the first ffn_down"),
+    preset("q3_k_s", 11, "q3_k", _Q3_K_S, "Q3_K throughout"),
+    preset("q3_k_m", 12, "q3_k", _Q3_K_M, "Q3_K, with Q4_K for attn_v, attn_output and ffn_down"),
+    preset("q3_k_l", 13, "q3_k", _Q3_K_L, "Q3_K, with Q5_K for attn_v, attn_output and ffn_down"),
+    preset("iq4_xs", 30, "iq4_xs", _IQ4, "4.25 bits on a non-linear table"),
+    preset("iq4_nl", 25, "iq4_nl", _IQ4, "4.5 bits on a non-linear table, in blocks of 32"),
+    preset("mxfp4_moe", 38, "q8_0", _gets("", ("mxfp4", _STACKED)), "MXFP4 experts, Q8_0 for the rest"),
+    preset("nvfp4", 39, "nvfp4", _WIDE_KV, "4.5 bits: FP4 with FP8 scales and a global scale"),
+    preset("q4_0", 2, "q4_0", _with_offset("q4_1"), "4.5 bits: a scale per 32 weights"),
+    _plain("q4_1", 3, "5 bits: a scale and an offset per 32 weights"),
+    preset("q4_k_s", 14, "q4_k", _Q4_K_S, "Q4_K, with Q5_K for the first attn_v and ffn_down"),
+    preset("q4_k_m", 15, "q4_k", _Q4_K_M, "Q4_K, with Q6_K for half of attn_v and ffn_down: the usual choice"),
+    preset("q5_0", 8, "q5_0", _with_offset("q5_1"), "5.5 bits: a scale per 32 weights"),
+    _plain("q5_1", 9, "6 bits: a scale and an offset per 32 weights"),
+    preset("q5_k_s", 16, "q5_k", _WIDE_KV, "Q5_K throughout"),
+    preset("q5_k_m", 17, "q5_k", _Q5_K_M, "Q5_K, with Q6_K for half of attn_v and ffn_down"),
+    _plain("q6_k", 18, "6.56 bits"),
+    _plain("q8_0", 7, "8.5 bits: close to lossless"),
+    _plain("f16", 1, "Matrices in half precision"),
+    _plain("bf16", 32, "Matrices in bfloat16"),
+    _plain("f32", 0, "Matrices in single precision"),
+    Policy("copy", FAMILY, "Every tensor as it is: a base for rules", _copy),
+)

@@ -1,0 +1,82 @@
+"""Changes to the model itself, made before a policy sees it: --override-kv and --prune-layers."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from gguftool.core import Model
+from gguftool.errors import GGUFToolError, about, lookup
+from gguftool.metadata import Value, ValueType
+from gguftool.policies.tensors import LAYER, layer_of
+
+_KINDS = {"int": ValueType.U32, "float": ValueType.F32, "bool": ValueType.BOOL, "str": ValueType.STRING}
+_INTEGERS = {kind for kind in ValueType if kind.name[0] in "UI"}
+
+
+def parse_overrides(texts: Sequence[str], model: Model) -> dict[str, Value]:
+    """Read each KEY=TYPE:VALUE. An integer keeps the width that its key has, since llama.cpp insists on it."""
+    overrides = {}
+    for text in texts:
+        key, _, typed = text.partition("=")
+        kind_name, colon, written = typed.partition(":")
+        key = key.strip()
+        with about(f"--override-kv {text}"):
+            if not key or not colon:
+                raise GGUFToolError("write it as KEY=TYPE:VALUE, with the type int, float, bool or str")
+            if key.startswith("split."):
+                raise GGUFToolError("the split keys are set by the writer. Use --split-max-size or --keep-split")
+            overrides[key] = _value(lookup("type", kind_name, _KINDS), written, model.metadata.get(key))
+    return overrides
+
+
+def _value(kind: ValueType, written: str, old: Value | None) -> Value:
+    if kind is ValueType.STRING:
+        return Value.of(kind, written)
+    if kind is ValueType.BOOL:
+        return Value.of(kind, lookup("bool", written, {"true": True, "false": False}))
+    try:
+        number = float(written) if kind is ValueType.F32 else int(written)
+    except ValueError:
+        raise GGUFToolError(f"{written!r} is not {'a' if kind is ValueType.F32 else 'a whole'} number") from None
+    if kind is ValueType.U32 and old and old.type in _INTEGERS:
+        kind = old.type
+    elif kind is ValueType.U32 and number < 0:
+        kind = ValueType.I32
+    return Value.of(kind, number)
+
+
+def prune(model: Model, layers: Sequence[int]) -> tuple[Model, dict[str, str]]:
+    """The model without those layers and with the rest renumbered, and each remaining tensor's former name."""
+    if not layers:
+        return model, {name: name for name in model.tensors}
+    present = {layer for name in model.tensors if (layer := layer_of(name)) is not None}
+    if absent := sorted(set(layers) - present):
+        span = f"its layers are {min(present)} to {max(present)}" if present else "it has no blk.N tensors"
+        raise GGUFToolError(f"--prune-layers: the model has no layer {absent[0]}; {span}")
+    if present <= set(layers):
+        raise GGUFToolError("--prune-layers would remove every layer")
+    prefix = f"{model.get('general.architecture')}."
+    count = model.get(f"{prefix}block_count", max(present) + 1)
+    remaining = [layer for layer in range(max(count, max(present) + 1)) if layer not in layers]
+
+    former = {}
+    for name in model.tensors:
+        layer = layer_of(name)
+        if layer not in layers:
+            former[name if layer is None else LAYER.sub(f"blk.{remaining.index(layer)}.", name, count=1)] = name
+
+    metadata = dict(model.metadata)
+    for key, value in model.metadata.items():
+        if key == f"{prefix}block_count":
+            metadata[key] = Value.of(value.type, len(remaining))
+        elif key == f"{prefix}leading_dense_block_count":
+            metadata[key] = Value.of(value.type, sum(layer < value.data for layer in remaining))
+        elif key.startswith(prefix) and value.item_type is not None and value.count == count and _per_layer(key):
+            metadata[key] = Value.array(value.item_type, [value.data[layer] for layer in remaining if layer < count])
+    return replace(model, tensors={new: model.tensors[old] for new, old in former.items()}, metadata=metadata), former
+
+
+def _per_layer(key: str) -> bool:
+    """Whether an array as long as the model is deep has an item for each layer, rather than that length by chance."""
+    return not key.endswith(("dimension_sections", "output_labels"))
