@@ -65,7 +65,7 @@ def _slots(layout: Layout, runs: tuple[_Bits, ...]) -> Iterator[Slot]:
 
 class CodebookCodec(BlockCodec):
     def __init__(self, name: str, ggml_id: int, grid: Grid, layout: Layout, *runs: _Bits) -> None:
-        super().__init__(name, ggml_id, _BLOCK, layout, "Q8_K")
+        super().__init__(name, ggml_id, _BLOCK, layout, "q8_k")
         self.grid = grid
         self.packing = Packing(_PLAIN.nbytes, layout.nbytes, partial(_slots, layout, runs))
 
@@ -87,7 +87,7 @@ _D = _Bits("d", 1, 16, "d")
 CODECS = (
     # d | 8 x (u32: index:8 x 4 | u32: signs:7 x 4, scale:4)
     CodebookCodec(
-        "IQ2_XXS",
+        "iq2_xxs",
         16,
         Grid("IQ2_XXS", "even", group=32, scale_bits=4, unit=1 / 8),
         Layout(d="f2", qs="16u4"),
@@ -98,7 +98,7 @@ CODECS = (
     ),
     # d | 32 x (u16: index:9, signs:7) | scale:4 x 16
     CodebookCodec(
-        "IQ2_XS",
+        "iq2_xs",
         17,
         Grid("IQ2_XS", "even", group=16, scale_bits=4, unit=1 / 8),
         Layout(d="f2", qs="32u2", scales="8u1"),
@@ -109,7 +109,7 @@ CODECS = (
     ),
     # d | index:8 x 64 | 8 x (u32: signs:7 x 4, scale:4)
     CodebookCodec(
-        "IQ3_XXS",
+        "iq3_xxs",
         18,
         Grid("IQ3_XXS", "even", group=32, scale_bits=4, unit=1 / 4),
         Layout(d="f2", qs="64u1", signs_and_scales="8u4"),
@@ -120,7 +120,7 @@ CODECS = (
     ),
     # d | low index:8 x 32 | 8 x (u16: high index:3 x 4, scale:3, shift:1)
     CodebookCodec(
-        "IQ1_S",
+        "iq1_s",
         19,
         Grid("IQ1_S", "none", group=32, scale_bits=3, unit=1 / 8, shift_per_group=True),
         Layout(d="f2", qs="32u1", qh="8u2"),
@@ -132,7 +132,7 @@ CODECS = (
     ),
     # d | low index:8 x 64 | high index:1 x 64 | signs:8 x 32 | scale:4 x 8
     CodebookCodec(
-        "IQ3_S",
+        "iq3_s",
         21,
         Grid("IQ3_S", "free", group=32, scale_bits=4, unit=1),
         Layout(d="f2", qs="64u1", qh="8u1", signs="32u1", scales="4u1"),
@@ -144,7 +144,7 @@ CODECS = (
     ),
     # d | low index:8 x 32 | signs:8 x 32 | high index:2 x 32 | scale:4 x 16
     CodebookCodec(
-        "IQ2_S",
+        "iq2_s",
         22,
         Grid("IQ2_S", "free", group=16, scale_bits=4, unit=1 / 8),
         Layout(d="f2", qs="32u1", signs="32u1", qh="8u1", scales="8u1"),
@@ -156,7 +156,7 @@ CODECS = (
     ),
     # low index:8 x 32 | 32 x (high index:3, shift:1) | 4 x (u16: scale:3 x 4, a quarter of d:4)
     CodebookCodec(
-        "IQ1_M",
+        "iq1_m",
         29,
         Grid("IQ1_S", "none", group=16, scale_bits=3, unit=1 / 8),
         Layout(qs="32u1", qh="16u1", scales="4u2"),
