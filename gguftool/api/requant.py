@@ -3,17 +3,25 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from gguftool.api.source import PathLike, open_model
 from gguftool.api.writing import Container, Report, as_gguf, write_plans
-from gguftool.containers.gguf_shards import whole_path
-from gguftool.containers.sizes import parse_size
-from gguftool.core import Effort
-from gguftool.errors import lookup
+from gguftool.containers import hub
+from gguftool.containers.checkpoint_read import CONFIG
+from gguftool.containers.gguf_header import ALIGNMENT_KEY
+from gguftool.containers.gguf_read import read_shards
+from gguftool.containers.gguf_records import stored_form
+from gguftool.containers.gguf_shards import existing_shards, shard_path, split_metadata, whole_path
+from gguftool.containers.gguf_write import gguf_files
+from gguftool.containers.output import OutputFile, is_among
+from gguftool.containers.sizes import size_in_bytes
+from gguftool.core import Effort, Model, Tensor
+from gguftool.errors import GGUFToolError, about, lookup
 from gguftool.policies import PolicyOptions, find_policy, make_plan
 from gguftool.run import Executor, Progress
 
@@ -32,24 +40,83 @@ def requant(
     progress: Progress | None = None,
     **options: Any,
 ) -> list[Report]:
-    """Write the model once for each policy, reading it once in all. Return a report for each, in order.
+    """Write the model as GGUF once for each policy, reading it once in all. Return a report for each, in order.
 
     `options` are the fields of `gguftool.policies.PolicyOptions`, such as `imatrix` and `tensor_type`.
     With several policies, each one's name is added to `output`: `m.gguf` gives `m-q4_k_m.gguf` and `m-q8_0.gguf`.
     """
     settings, executor = PolicyOptions(**options), Executor(threads, progress)
     search = lookup("effort", effort, {level.value: level for level in Effort})
-    names = [policy] if isinstance(policy, str | os.PathLike) else policy or [None]
-    policies = [find_policy(name, settings) for name in names]
-    max_size = parse_size(str(split_max_size)) if split_max_size is not None else None
-    model = open_model(source)
-    container: Container = partial(as_gguf, split_max_size=max_size)
-    base = whole_path(Path(output or source))
-    outputs = [
-        (
-            make_plan(model, each, settings),
-            base if output and len(policies) == 1 else base.with_name(f"{base.stem}-{each.name}.gguf"),
-        )
-        for each in policies
-    ]
-    return write_plans(outputs, container, executor, effort=search, force=force, dry_run=dry_run)
+    names = [policy] if isinstance(policy, str | os.PathLike) else policy or []
+    policies = [find_policy(name, settings) for name in names] or [find_policy(None, settings)]
+    if keep_split and split_max_size is not None:
+        raise GGUFToolError("--keep-split and --split-max-size cannot be used together")
+    container: Container = partial(as_gguf, split_max_size=size_in_bytes(split_max_size))
+    paths = _output_paths(source, output, [each.name for each in policies])
+
+    opened = open_model(source)
+    model, notes = _with_gguf_names(opened, source)
+    plans = [make_plan(model, each, settings) for each in policies]
+    plans = [replace(plan, notes=(*notes, *plan.notes)) for plan in plans]
+    if keep_split:
+        container = _same_shards(opened, plans[0].model)
+    return write_plans(
+        list(zip(plans, paths, strict=True)), container, executor, effort=search, force=force, dry_run=dry_run
+    )
+
+
+def _with_gguf_names(model: Model, source: PathLike) -> tuple[Model, Sequence[str]]:
+    if model.naming == "gguf":
+        return model, []
+    if CONFIG not in model.files:
+        return replace(model, metadata={}), [f"With no {CONFIG}, tensors keep their names and are quantized by shape."]
+    from gguftool.arch import to_gguf
+
+    with about(source):
+        conversion = to_gguf(model)
+    return conversion.model, conversion.notes
+
+
+def _output_paths(source: PathLike, output: PathLike | None, policies: Sequence[str]) -> list[Path]:
+    if output is not None:
+        named = Path(output)
+        if named.suffix.lower() != ".gguf":
+            raise GGUFToolError(f"{output}: requant writes GGUF, so the output's name must end in .gguf")
+        if len(policies) == 1:
+            return [named]
+    elif hub.is_remote(source):
+        address = hub.Address.parse(str(source))
+        named = Path(Path(address.file or address.repo).name)
+    else:
+        named = Path(source) if Path(source).name not in ("", "..") else Path(source).resolve()
+    named = whole_path(named)
+    stem = named.stem if named.suffix.lower() in (".gguf", ".safetensors") else named.name
+    return [named.with_name(f"{stem}-{policy}.gguf") for policy in policies]
+
+
+def _same_shards(source: Model, planned: Model) -> Container:
+    """A container that puts each tensor in the shard that it came from, whatever it is now called."""
+    if source.naming != "gguf":
+        raise GGUFToolError("--keep-split keeps a GGUF's shards. For a checkpoint, use --split-max-size")
+    shards = read_shards(source.sources[0])
+    if len(shards) == 1:
+        return as_gguf
+    homes = {source.tensors.get(name): index for index, shard in enumerate(shards) for name in shard.tensors}
+    return partial(_in_shards, {name: homes[tensor] for name, tensor in planned.tensors.items()}, len(shards))
+
+
+def _in_shards(homes: Mapping[str, int], count: int, model: Model, path: Path) -> list[OutputFile]:
+    stored = stored_form(model)
+    groups: list[dict[str, Tensor]] = [{} for _ in range(count)]
+    home = 0
+    for name, tensor in stored.tensors.items():
+        home = homes.get(name, home)  # a global scale follows its weight
+        groups[home][name] = tensor
+    files = []
+    for index, group in enumerate(groups):
+        metadata = {key: value for key, value in stored.metadata.items() if index == 0 or key == ALIGNMENT_KEY}
+        shard = Model(group, metadata | split_metadata(index, count, len(stored.tensors)))
+        files += gguf_files(shard, shard_path(path, index, count))
+    spared = [*model.sources, *(file.path for file in files)]
+    stale = [earlier for earlier in existing_shards(path) if not is_among(earlier, spared)]
+    return [replace(files[0], supersedes=stale), *files[1:]]

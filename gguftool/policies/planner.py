@@ -14,6 +14,7 @@ from gguftool.errors import GGUFToolError, about
 from gguftool.metadata import Value, ValueType
 from gguftool.policies import presets
 from gguftool.policies.catalog import POLICIES, find_policy
+from gguftool.policies.global_scales import settle_global_scales
 from gguftool.policies.policy import Policy, PolicyOptions
 from gguftool.policies.remarks import remarks
 from gguftool.policies.reshaping import parse_overrides, prune
@@ -33,7 +34,8 @@ def make_plan(model: Model, policy: str | os.PathLike[str] | Policy | None, opti
     model = replace(model, metadata={**model.metadata, **overrides})
 
     steps, notes = apply_rules(model, policy.choose(model, options), [*_user_rules(model, options), *policy.rules])
-    steps = {name: steps[name] for name in model.tensors}
+    steps, scale_notes = settle_global_scales(model, {name: steps[name] for name in model.tensors})
+    notes += scale_notes
     added: dict[str, Value] = {}
     if options.imatrix:
         from gguftool.policies.imatrix import read_imatrix, selected, weighted
