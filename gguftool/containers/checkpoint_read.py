@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from gguftool.containers.detect import PICKLE_REMEDY
-from gguftool.containers.json_text import parse_object
+from gguftool.containers.json_text import parse_json, parse_object
 from gguftool.containers.safetensors_read import SafetensorsFile, read_safetensors
 from gguftool.core import Model, Tensor
 from gguftool.errors import GGUFToolError, about
@@ -132,6 +132,17 @@ def read_checkpoint_shards(path: Path) -> tuple[list[SafetensorsFile], dict[str,
     return shards, {name: folder / name for name in members.side_files}
 
 
+def check_unpacked(model: Model) -> None:
+    """Refuse a checkpoint whose tensors are codes and scales, which would pass for weights."""
+    packing = side_json(model, CONFIG).get("quantization_config")
+    if packing or model.files.keys() & {"hf_quant_config.json", "quantize_config.json"}:
+        method = packing.get("quant_method") if isinstance(packing, dict) else None
+        raise GGUFToolError(
+            f"its weights are packed by {method or 'a quantizer'} (it has a quantization_config), which gguftool does "
+            "not unpack. Use the unquantized checkpoint"
+        )
+
+
 def side_bytes(file: bytes | Path) -> bytes:
     if isinstance(file, bytes):
         return file
@@ -159,3 +170,12 @@ def side_json(model: Model, name: str) -> dict[str, Any]:
     """A side file's JSON object; empty if there is no such file."""
     with about(name):
         return parse_object(_text(model.files[name])) if name in model.files else {}
+
+
+def side_list(model: Model, name: str) -> list[dict[str, Any]]:
+    """A side file's JSON list of objects; empty if there is no such file."""
+    with about(name):
+        items = parse_json(_text(model.files[name])) if name in model.files else []
+        if not isinstance(items, list) or not all(isinstance(item, dict) for item in items):
+            raise GGUFToolError("not a JSON list of objects")
+    return items

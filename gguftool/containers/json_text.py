@@ -6,11 +6,15 @@ from typing import Any
 from gguftool.errors import GGUFToolError
 
 
-def parse_object(text: str) -> dict[str, Any]:
+def parse_json(text: str) -> Any:
     try:
-        parsed = json.loads(text)
+        return json.loads(text)
     except (ValueError, RecursionError) as error:
         raise GGUFToolError(f"not valid JSON: {error}") from None
+
+
+def parse_object(text: str) -> dict[str, Any]:
+    parsed = parse_json(text)
     if not isinstance(parsed, dict):
         raise GGUFToolError("not a JSON object")
     return parsed

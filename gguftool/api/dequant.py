@@ -1,0 +1,79 @@
+"""`gguftool dequant`."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from difflib import get_close_matches
+from fnmatch import fnmatchcase
+from pathlib import Path
+
+from gguftool.api.destination import container_for, default_output, labelled, named_for, narrowed, output_kind
+from gguftool.api.source import PathLike, open_model
+from gguftool.api.writing import Report, write_plans
+from gguftool.containers.checkpoint_read import check_unpacked
+from gguftool.core import Codec, Model, Plan, Step, Tensor
+from gguftool.errors import GGUFToolError, about, lookup
+from gguftool.formats.plain import BF16, F16, F32
+from gguftool.policies.tensors import protected
+from gguftool.run import Executor, Progress
+
+
+def dequant(
+    source: PathLike,
+    output: PathLike | None = None,
+    *,
+    dtype: str = "f32",
+    tensors: str | Sequence[str] = (),
+    raw: bool = False,
+    pre_tokenizer: str | None = None,
+    split_max_size: int | str | None = None,
+    dry_run: bool = False,
+    force: bool = False,
+    threads: int | None = None,
+    progress: Progress | None = None,
+) -> Report:
+    """Write the weights as floats, to NAME.gguf, NAME.safetensors, or else a Hugging Face folder.
+
+    `tensors` picks some by their names in the input, where * matches any text; they keep those names.
+    """
+    codec = lookup("dtype", dtype, {each.name: each for each in (F32, F16, BF16)})
+    path = Path(output) if output else default_output(source, f"-{codec}.gguf")
+    kind, container, executor = output_kind(path), container_for(path, split_max_size), Executor(threads, progress)
+    model = open_model(source)
+    with about(source):
+        check_unpacked(model)
+        if tensors:
+            model = _selected(model, [tensors] if isinstance(tensors, str) else tensors)
+    named = named_for(kind, model, raw=raw or bool(tensors), pre_tokenizer=pre_tokenizer)
+    model, delicate = named.model, protected(named.model)
+    steps = {name: _step(tensor, codec, delicate.get(name)) for name, tensor in model.tensors.items()}
+    if kind == "gguf":
+        model = labelled(model, {name: replace(t, codec=steps[name].codec) for name, t in model.tensors.items()})
+    plan = Plan(model, steps, named.notes)
+    if kind == "folder":
+        plan = narrowed(plan, codec)
+    return write_plans([(plan, path)], container, executor, force=force, dry_run=dry_run)[0]
+
+
+def _selected(model: Model, patterns: Sequence[str]) -> Model:
+    wanted: set[str] = set()
+    for pattern in patterns:
+        matches = [pattern] if pattern in model.tensors else [n for n in model.tensors if fnmatchcase(n, pattern)]
+        if not matches:
+            nearest = get_close_matches(pattern, model.tensors, n=1)
+            hint = f"Did you mean {nearest[0]}?" if nearest else "`gguftool inspect --tensors` lists them."
+            raise GGUFToolError(f"no tensor is named {pattern}. {hint}")
+        wanted.update(matches)
+    # A config would describe a model that these few tensors are not.
+    return replace(model, tensors={name: t for name, t in model.tensors.items() if name in wanted}, files={})
+
+
+def _step(tensor: Tensor, codec: Codec, delicate: Step | None) -> Step:
+    if tensor.codec.kind == "integer":
+        return Step(tensor.codec, "integers")
+    if tensor.codec.name == "f64" and codec == F32:
+        return Step(tensor.codec, "f32 would round it")
+    if delicate and (tensor.codec == F32 or tensor.codec.kind == "quantized"):
+        return Step(F32, delicate.reason)
+    return Step(codec, f"--dtype {codec}")

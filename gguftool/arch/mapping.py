@@ -1,0 +1,201 @@
+"""Apply an architecture's table to a model, in either direction."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from gguftool.arch import rope
+from gguftool.arch.families import ARCHITECTURES
+from gguftool.arch.pooling import pooling_files, pooling_metadata
+from gguftool.arch.rearrange import cast
+from gguftool.arch.settings import U32, Config, checked, shown
+from gguftool.arch.table import Architecture, Row
+from gguftool.arch.tokenizer.reading import read_vocabulary
+from gguftool.arch.tokenizer.vocabulary import Vocabulary
+from gguftool.arch.tokenizer.writing import special_id_settings, tokenizer_files
+from gguftool.containers.checkpoint_read import CONFIG, check_unpacked, side_json, some_of
+from gguftool.containers.json_text import json_bytes
+from gguftool.core import Model, Shape, Tensor
+from gguftool.errors import GGUFToolError, about
+from gguftool.formats.plain import F32
+from gguftool.metadata import Value, ValueType
+from gguftool.run import Executor
+
+_RAW = "--raw carries the tensors across under their own names"
+_EMBEDDING, _HEAD = "token_embd.weight", "output.weight"
+# Matrices that ggml adds or routes with, which it does only in F32.
+_F32_MATRICES = re.compile(r".*\.bias|position_embd\.weight|token_types\.weight|.*\.ffn_gate_inp(_shexp)?\.weight")
+
+
+@dataclass(frozen=True)
+class Conversion:
+    model: Model
+    notes: tuple[str, ...] = ()
+    """What was left out, and where the other runtime will differ."""
+
+
+def to_gguf(model: Model, pre_tokenizer: str | None = None) -> Conversion:
+    """A checkpoint as llama.cpp knows it. Matrices keep their codecs; what llama.cpp needs in F32 is widened."""
+    architecture, config, model, notes = _recognized(model)
+    model = architecture.tidy(_renamed(model, architecture), config)
+    tensors, tied = _untangled(dict(model.tensors), architecture, config)
+    mapped = _apply(architecture.rows(config, tied), tensors, forward=True)
+    for name, tensor in mapped.items():
+        if len(tensor.shape) < 2 or _F32_MATRICES.fullmatch(name):
+            mapped[name] = cast(tensor)
+    if tied and architecture.needs_head:
+        mapped[_HEAD] = replace(mapped[_EMBEDDING])
+
+    settings = {"vocab_size": Value.of(U32, config["vocab_size"])}
+    settings |= {key.gguf: key.value(config) for key in architecture.keys if key.gguf}
+    with about(CONFIG):
+        if architecture.rope:
+            stored_rope = rope.rope_to_gguf(architecture.rope, config)
+            settings |= stored_rope.metadata
+            mapped = stored_rope.tensors | mapped
+            notes += stored_rope.caveats
+        settings |= architecture.more_metadata(config)
+    if not architecture.head:
+        settings |= pooling_metadata(model)
+    vocabulary = read_vocabulary(model, config, pre_tokenizer)
+    metadata = {"general.architecture": architecture.gguf, "general.type": "model"}
+    typed = {key: Value.of(ValueType.STRING, text) for key, text in metadata.items()}
+    # llama.cpp keeps a few keys of an architecture among the tokenizer's.
+    typed |= {key if key.startswith("tokenizer.") else f"{architecture.gguf}.{key}": v for key, v in settings.items()}
+    notes += [*architecture.caveats(config), *vocabulary.caveats]
+    return Conversion(Model(mapped, typed | vocabulary.metadata(), sources=model.sources), tuple(notes))
+
+
+def _recognized(model: Model) -> tuple[Architecture, Config, Model, list[str]]:
+    """The architecture, its complete and checked config, and the part of the model that those describe."""
+    if CONFIG not in model.files:
+        raise GGUFToolError(f"no {CONFIG} goes with it, so its architecture is unknown. {_RAW}")
+    given, notes = side_json(model, CONFIG), []
+    check_unpacked(model)
+    if given.get("model_type") == "gemma3" and isinstance(given.get("text_config"), dict):
+        given = given | given["text_config"] | {"model_type": "gemma3_text"}
+        vision = re.compile(r"(model\.)?(vision_tower|multi_modal_projector)\.")
+        model = replace(model, tensors={name: t for name, t in model.tensors.items() if not vision.match(name)})
+        notes.append("Only the language model is converted: the vision tower is left out.")
+    architecture = next((known for known in ARCHITECTURES if known.model_type == given.get("model_type")), None)
+    if architecture is None:
+        name = shown(given.get("model_type") or given.get("_class_name") or given.get("architectures"))
+        known = ", ".join(sorted(known.model_type for known in ARCHITECTURES))
+        raise GGUFToolError(f"gguftool has no table for the architecture {name}, only for {known}. {_RAW}")
+    config = {**architecture.defaults, **given}
+    with about(CONFIG):
+        config["vocab_size"] = checked("vocab_size", config.get("vocab_size"))
+        for key in architecture.keys:
+            config[key.config] = key.from_config(config)
+        for name, assumed in architecture.assumes(config).items():
+            if config.get(name) is not None and config[name] != assumed:
+                raise GGUFToolError(
+                    f"{name} is {shown(config[name])}, but llama.cpp would run it as if that were {shown(assumed)}"
+                )
+    return architecture, config, model, notes
+
+
+def _renamed(model: Model, architecture: Architecture) -> Model:
+    tensors: dict[str, Tensor] = {}
+    for given, tensor in model.tensors.items():
+        name = given
+        for pattern, replacement in architecture.renames.items():
+            name = re.sub(pattern, replacement, name)
+        if name in tensors:
+            raise GGUFToolError(f"{given} is there twice, under two spellings of its name")
+        if not re.fullmatch(architecture.buffers, name):
+            tensors[name] = tensor
+    return replace(model, tensors=tensors)
+
+
+def _untangled(
+    tensors: dict[str, Tensor], architecture: Architecture, config: Config
+) -> tuple[dict[str, Tensor], bool]:
+    """Whether the head is the embedding, going by the data. If so, the embedding is the one copy that remains."""
+    embedding, head = f"{architecture.embedding}.weight", f"{architecture.head}.weight"
+    if embedding in tensors and head in tensors:
+        tied = _same_data(tensors[embedding], tensors[head])
+    else:
+        # Where the config says outright that they are two matrices, a lone one means that the other is lost.
+        tied = config.get("tie_word_embeddings") is not False
+    if tied and head in tensors:
+        tensors.setdefault(embedding, tensors.pop(head))
+    return tensors, tied
+
+
+def _same_data(first: Tensor, second: Tensor) -> bool:
+    if (first.shape, first.codec) != (second.shape, second.codec):
+        return False
+    pairs = ((first.read(lo, hi), second.read(lo, hi)) for lo, hi in Executor(1).chunks(first))
+    return all(np.array_equal(part, other[name]) for parts, other in pairs for name, part in parts.items())
+
+
+def _apply(rows: Iterable[Row], tensors: Mapping[str, Tensor], forward: bool) -> dict[str, Tensor]:
+    left, mapped = dict(tensors), {}
+    for row in rows:
+        names, new_names = (row.checkpoint, row.gguf) if forward else (row.gguf, row.checkpoint)
+        if missing := [name for name in names if name not in left]:
+            raise GGUFToolError(f"it lacks {some_of(missing)}, which its architecture needs. {_RAW}")
+        given = [left.pop(name) for name in names]
+        shapes = [row.shape] * len(names) if forward else _gguf_shapes(row, given)
+        for name, tensor, shape in zip(names, given, shapes, strict=True):
+            if tensor.shape != shape:
+                raise GGUFToolError(f"{name} has the shape {list(tensor.shape)}, but the config implies {list(shape)}")
+            if tensor.codec.kind not in ("float", "quantized"):
+                raise GGUFToolError(f"{name} is of type {tensor.codec}, which gguftool cannot take as weights. {_RAW}")
+        with about(names[0]):
+            mapped |= zip(new_names, (row.view.to_gguf if forward else row.view.to_checkpoint)(given), strict=True)
+    if left:
+        raise GGUFToolError(f"its architecture has no place for {some_of(list(left))}. {_RAW}")
+    return mapped
+
+
+def _gguf_shapes(row: Row, given: Sequence[Tensor]) -> list[Shape]:
+    """The shapes that the row's view makes, from stand-ins that are never read."""
+    stand_ins = [Tensor(row.shape, F32, given[0].read)] * len(row.checkpoint)
+    needs, has = (sum(tensor.size for tensor in side) for side in (stand_ins, given))
+    if needs != has:
+        raise GGUFToolError(f"{row.gguf[0]} has {has:,} weights, but the metadata implies {needs:,}")
+    return [tensor.shape for tensor in row.view.to_gguf(stand_ins)]
+
+
+def to_checkpoint(model: Model, pre_tokenizer: str | None = None) -> Conversion:
+    """A GGUF, whoever made it, as transformers knows it. Tensors keep their codecs unless a view must decode them."""
+    name = model.get("general.architecture")
+    architecture = next((known for known in ARCHITECTURES if known.gguf == name and known.claims(model)), None)
+    if architecture is None:
+        known = sorted({known.gguf for known in ARCHITECTURES})
+        cause = f"this variant of {name}" if name in known else f"the architecture {shown(name)}"
+        raise GGUFToolError(f"gguftool has no table for {cause}, only for {', '.join(known)}. {_RAW}")
+    # NVFP4's activation scales never enter the weights.
+    tensors = {name: t for name, t in model.tensors.items() if name not in rope.TENSORS and ".input_scale" not in name}
+    if not tensors.get(_EMBEDDING) or not tensors[_EMBEDDING].shape:
+        raise GGUFToolError(f"it lacks the matrix {_EMBEDDING}, which its architecture needs. {_RAW}")
+    tied = _HEAD not in tensors or _same_data(tensors[_EMBEDDING], tensors[_HEAD])
+    if tied:
+        tensors.pop(_HEAD, None)
+
+    config: dict[str, Any] = {"architectures": [architecture.class_name], "model_type": architecture.model_type}
+    config |= {"vocab_size": tensors[_EMBEDDING].shape[0], "tie_word_embeddings": tied}
+    for key in architecture.keys:
+        if key.gguf:
+            config[key.config] = key.from_gguf(model, config)
+    config |= architecture.more_config(model)
+    mapped = _apply(architecture.rows(config, tied), tensors, forward=False)
+    config |= architecture.assumes(config)
+    if architecture.rope:
+        config |= rope.rope_to_config(architecture.rope, model, config)
+
+    vocabulary = Vocabulary.from_metadata(model)
+    files = {CONFIG: json_bytes(config | special_id_settings(vocabulary))}
+    if vocabulary:
+        files |= tokenizer_files(vocabulary, pre_tokenizer, generates=architecture.head is not None)
+    if not architecture.head:
+        files |= pooling_files(model)
+    notes = () if vocabulary else ("The GGUF holds no tokenizer, so the folder has none.",)
+    return Conversion(Model(mapped, {}, files, "checkpoint", model.sources), notes)

@@ -1,0 +1,50 @@
+from typing import Annotated, Any
+
+import typer
+
+import gguftool
+from gguftool.commands.conversion_options import PreTokenizer, Raw, ShardSize
+from gguftool.commands.options import DryRun, Force, Input, Json, Output, Quiet, Threads
+from gguftool.commands.policy_options import EffortOption, with_policy_options
+from gguftool.commands.report import show_reports
+from gguftool.commands.terminal import progress_bar
+from gguftool.core import Effort
+
+Policy = Annotated[
+    str | None,
+    typer.Option("--policy", "-p", metavar="NAME", help="Quantize on the way: see `gguftool policies`."),
+]
+
+
+@with_policy_options
+def convert(
+    source: Input,
+    output: Output = None,
+    policy: Policy = None,
+    raw: Raw = False,
+    pre_tokenizer: PreTokenizer = None,
+    effort: EffortOption = Effort.NORMAL,
+    split_max_size: ShardSize = None,
+    dry_run: DryRun = False,
+    force: Force = False,
+    threads: Threads = None,
+    as_json: Json = False,
+    quiet: Quiet = False,
+    **options: Any,
+) -> None:
+    """Convert a Hugging Face checkpoint to GGUF, or back.
+
+    The output's name decides what it is: NAME.gguf, NAME.safetensors, or else a folder that transformers loads.
+    Weights keep their values unless there is a policy. From GGUF to GGUF, an old file is rewritten in today's form.
+
+    \b
+    Examples:
+      gguftool convert hf://HuggingFaceTB/SmolLM2-135M-Instruct --policy q4_k_m
+      gguftool convert model.gguf -o folder/
+      gguftool convert unet.safetensors --raw --policy q8_0
+    """
+    options |= {"policy": policy, "raw": raw, "pre_tokenizer": pre_tokenizer, "effort": effort}
+    options |= {"split_max_size": split_max_size, "dry_run": dry_run, "force": force, "threads": threads}
+    with progress_bar("convert", quiet) as progress:
+        report = gguftool.convert(source, output, progress=progress, **options)  # type: ignore[operator]
+    show_reports([report], as_json=as_json, quiet=quiet, per_tensor=dry_run or policy is not None)

@@ -1,0 +1,53 @@
+from typing import Annotated
+
+import typer
+
+import gguftool
+from gguftool.commands.conversion_options import PreTokenizer, Raw, ShardSize
+from gguftool.commands.options import DryRun, Force, Input, Json, Output, Quiet, Threads
+from gguftool.commands.report import show_reports
+from gguftool.commands.terminal import progress_bar
+
+
+def dequant(
+    source: Input,
+    output: Output = None,
+    dtype: Annotated[str, typer.Option(metavar="f32|f16|bf16", help="The floats to write. f32 is exact.")] = "f32",
+    tensor: Annotated[
+        list[str] | None, typer.Option(metavar="NAME", help="Only this tensor; * matches any text. Repeatable.")
+    ] = None,
+    raw: Raw = False,
+    pre_tokenizer: PreTokenizer = None,
+    split_max_size: ShardSize = None,
+    dry_run: DryRun = False,
+    force: Force = False,
+    threads: Threads = None,
+    as_json: Json = False,
+    quiet: Quiet = False,
+) -> None:
+    """Write a model's weights as floats.
+
+    The output is INPUT-DTYPE.gguf, or as -o names it: NAME.gguf, NAME.safetensors, or else a folder that transformers
+    loads. Integers are copied, and norms and biases in F32 are never rounded.
+
+    \b
+    Examples:
+      gguftool dequant model.gguf --dtype f16
+      gguftool dequant model.gguf --dtype bf16 -o folder/
+      gguftool dequant model.gguf --tensor "blk.0.attn_*" -o attention.safetensors
+    """
+    with progress_bar("dequant", quiet) as progress:
+        report = gguftool.dequant(  # type: ignore[operator]
+            source,
+            output,
+            dtype=dtype,
+            tensors=tensor or (),
+            raw=raw,
+            pre_tokenizer=pre_tokenizer,
+            split_max_size=split_max_size,
+            dry_run=dry_run,
+            force=force,
+            threads=threads,
+            progress=progress,
+        )
+    show_reports([report], as_json=as_json, quiet=quiet, per_tensor=dry_run)
