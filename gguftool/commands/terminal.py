@@ -79,6 +79,19 @@ def byte_size(count: float) -> str:
     return f"{count:.0f} B"
 
 
+def percent(error: float | None) -> str:
+    """A relative error. One too small for two decimals still shows that it is not 0."""
+    return f"{error:.2%}" if error and error >= 5e-5 else f"{error:.0e}" if error else "0"
+
+
+def shape_text(shape: Sequence[int]) -> str:
+    return " x ".join(map(str, shape)) or "scalar"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
 @contextmanager
 def progress_bar(label: str, quiet: bool) -> Iterator[Progress | None]:
     """A progress callback that draws on stderr, if that is a terminal."""

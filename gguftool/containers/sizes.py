@@ -16,3 +16,8 @@ def parse_size(text: str) -> int:
         if size := int(Decimal(match["number"]) * (1024 if match["binary"] else 1000) ** power):
             return size
     raise GGUFToolError(f"{text!r} is not a size. Give bytes above 0, or a unit as in 500M, 1.5G or 4GiB")
+
+
+def size_in_bytes(size: int | str | None) -> int | None:
+    """An optional size as the Python API takes it: bytes, or text for `parse_size`."""
+    return None if size is None else parse_size(str(size))

@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from gguftool.formats.kernels import measure as measure
     from gguftool.formats.kernels import rounding as rounding
     from gguftool.formats.kernels import search as search
+    from gguftool.formats.kernels import tallies as tallies
     from gguftool.formats.kernels import trits as trits
 else:
     # Numba's modules import one another in cycles, which two threads must not enter at once.

@@ -1,0 +1,70 @@
+from typing import Annotated
+
+import typer
+
+import gguftool
+from gguftool.commands.options import DryRun, Force, Json, Output, Quiet, SplitMaxSize, Threads
+from gguftool.commands.split import GGUFInput, show_written
+from gguftool.commands.terminal import progress_bar, show
+from gguftool.commands.values import show_changes
+from gguftool.errors import GGUFToolError
+
+
+def edit(
+    source: GGUFInput,
+    output: Output = None,
+    settings: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--set",
+            metavar="KEY=VALUE",
+            help="Set a key, which keeps its type. KEY:TYPE=VALUE chooses one (u32, f32, bool, string...). "
+            "An array is a JSON list. Repeatable.",
+        ),
+    ] = None,
+    set_file: Annotated[
+        list[str] | None, typer.Option(metavar="KEY=FILE", help="Set a key to a UTF-8 file's text. Repeatable.")
+    ] = None,
+    delete: Annotated[list[str] | None, typer.Option(metavar="KEY", help="Remove a key. Repeatable.")] = None,
+    split_max_size: SplitMaxSize = None,
+    force: Force = False,
+    dry_run: DryRun = False,
+    json: Json = False,
+    quiet: Quiet = False,
+    threads: Threads = None,
+) -> None:
+    """Write a copy of a GGUF with other metadata and the same tensor data.
+
+    Example: gguftool edit model.gguf --set general.name=Mine --set-file tokenizer.chat_template=chat.jinja
+    """
+    with progress_bar("edit", quiet) as progress:
+        edited = gguftool.edit(
+            source,
+            output,
+            set=_pairs(settings or [], "--set takes KEY=VALUE"),
+            set_file=_pairs(set_file or [], "--set-file takes KEY=FILE"),
+            delete=delete or [],
+            split_max_size=split_max_size,
+            force=force,
+            dry_run=dry_run,
+            threads=threads,
+            progress=progress,
+        )
+    if not json and not quiet:
+        if edited.changes:
+            show_changes(edited.changes, ("before", "after"))
+        else:
+            show("Nothing changes: the keys hold those values already.")
+    show_written(edited, json, quiet)
+
+
+def _pairs(arguments: list[str], usage: str) -> dict[str, str]:
+    pairs: dict[str, str] = {}
+    for argument in arguments:
+        key, equals, value = argument.partition("=")
+        if not equals:
+            raise GGUFToolError(f"{usage}, not {argument!r}")
+        if key in pairs:
+            raise GGUFToolError(f"{key} is given more than once")
+        pairs[key] = value
+    return pairs

@@ -1,0 +1,195 @@
+from __future__ import annotations
+
+from collections import defaultdict
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+import gguftool
+from gguftool.commands.options import Input, Json, Quiet, Threads
+from gguftool.commands.terminal import (
+    bar,
+    byte_size,
+    counted,
+    percent,
+    progress_bar,
+    shape_text,
+    show,
+    show_json,
+    show_table,
+)
+from gguftool.commands.values import type_text, value_text
+from gguftool.errors import GGUFToolError
+
+if TYPE_CHECKING:
+    from gguftool.api.check import CheckResult
+    from gguftool.api.inspect import Inspection, TensorInfo, TokenizerInfo
+    from gguftool.api.stats import Stats
+
+
+def inspect(
+    source: Input,
+    tensors: Annotated[bool, typer.Option("--tensors", help="List the tensors.")] = False,
+    metadata: Annotated[bool, typer.Option("--metadata", help="List the metadata; with --json, whole arrays.")] = False,
+    stats: Annotated[bool, typer.Option("--stats", help="Read the data: range, RMS, and NaN counts.")] = False,
+    tensor: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="NAME",
+            help="List only this tensor; * matches anything. Alone, --stats draws its histogram. Repeatable.",
+        ),
+    ] = None,
+    check: Annotated[bool, typer.Option("--check", help="Read everything, and exit with 1 on a finding.")] = False,
+    runtime: Annotated[
+        str | None,
+        typer.Option(
+            metavar="NAME",
+            help="Also check for llama.cpp, openvino-cpu, openvino-gpu or openvino-npu. Implies --check.",
+        ),
+    ] = None,
+    json: Json = False,
+    quiet: Quiet = False,
+    threads: Threads = None,
+) -> None:
+    """Show what a model holds, or check it.
+
+    Shapes are row-major, as in NumPy and PyTorch: experts x rows x columns.
+
+    Example: gguftool inspect model.gguf --stats --tensor token_embd.weight
+    """
+    if check or runtime is not None:
+        if metadata or stats or tensor:
+            raise GGUFToolError("--check covers the whole model. Run --metadata, --stats and --tensor without it")
+        with progress_bar("check", quiet) as progress:
+            checked = gguftool.check(source, runtime, threads=threads, progress=progress)
+        if json:
+            show_json(checked)
+        elif not (quiet and checked.ok):
+            _show_check(checked, tensors)
+        raise typer.Exit(0 if checked.ok else 1)
+    with progress_bar("stats", quiet or not stats) as progress:
+        model = gguftool.inspect(
+            source,
+            tensors=tensor or (),
+            stats=stats,
+            whole_arrays=json and metadata,
+            threads=threads,
+            progress=progress,
+        )
+    if json:
+        show_json(model)
+    else:
+        _show_summary(model)
+        if metadata:
+            show()
+            rows = ((key, type_text(value), value_text(value, 80)) for key, value in model.metadata.items())
+            show_table(["key", "type", "value"], rows)
+        if tensors or tensor or stats:
+            _show_tensors(model.tensors)
+    if model.damage:
+        raise GGUFToolError(model.damage)
+
+
+def _show_summary(model: Inspection) -> None:
+    container = f"GGUF v{model.version}" if model.format == "gguf" else "safetensors"
+    traits = [container, "big-endian" * model.big_endian, f"{len(model.files)} shards" * (len(model.files) > 1)]
+    sizes = ", ".join(f"{label.replace('_', ' ')} {size:,}" for label, size in model.dimensions.items())
+    packed = f", {model.packed_bits_per_weight:.2f} once packed" * (
+        model.packed_bits_per_weight < model.bits_per_weight
+    )
+    facts = {
+        "file": f"{model.files[0].name} ({', '.join(filter(None, traits))})",
+        "name": model.name,
+        "architecture": (model.architecture or "not stated") + f" ({sizes})" * bool(sizes),
+        "parameters": f"{model.parameters:,} in {counted(sum(share.tensors for share in model.types), 'tensor')}",
+        "size": f"{byte_size(model.file_bytes)}, {model.bits_per_weight:.2f} bits per weight{packed}",
+        "tokenizer": _tokenizer_text(model.tokenizer) if model.tokenizer else "none",
+    }
+    for label, text in facts.items():
+        if text:
+            show(f"{label:14}{text}")
+    if model.types:
+        total = max(1, sum(share.bytes for share in model.types))
+        rows = (
+            (
+                *(
+                    _type_text(share.type, share.stored_as),
+                    share.tensors,
+                    f"{8 * share.bytes / max(1, share.weights):.2f}",
+                ),
+                *(byte_size(share.bytes), f"{share.bytes / total:.1%}", bar(share.bytes / total)),
+            )
+            for share in model.types
+        )
+        show()
+        show_table(["type", ">tensors", ">bits", ">size", ">share", ""], rows)
+
+
+def _type_text(name: str, stored_as: str) -> str:
+    return name if name == stored_as else f"{name} (in {stored_as})"
+
+
+def _tokenizer_text(tokenizer: TokenizerInfo) -> str:
+    facts = [
+        tokenizer.model,
+        f"pre-tokenizer {tokenizer.pre}" if tokenizer.pre else None,
+        counted(tokenizer.tokens, "token") if tokenizer.tokens else None,
+        counted(tokenizer.merges, "merge") if tokenizer.merges else None,
+        "chat template" if tokenizer.chat_template else None,
+    ]
+    return ", ".join(filter(None, facts))
+
+
+def _show_tensors(tensors: list[TensorInfo]) -> None:
+    measured = [tensor.stats for tensor in tensors if tensor.stats]
+    extra = [">min", ">max", ">mean", ">RMS", ">zeros", ">NaN", ">infinite"] if measured else []
+    rows = (
+        [t.name, shape_text(t.shape), _type_text(t.type, t.stored_as), byte_size(t.bytes)]
+        + (_stats_cells(t.stats) if t.stats else ["-"] * len(extra))
+        for t in tensors
+    )
+    show()
+    show_table(["tensor", "shape", "type", ">size", *extra], rows)
+    for stats in measured:
+        if stats.histogram and stats.min is not None and stats.max is not None:
+            step, tallest = (stats.max - stats.min) / len(stats.histogram), max(stats.histogram)
+            bins = ((stats.min + number * step, count) for number, count in enumerate(stats.histogram))
+            show()
+            show_table([">from", ">count", ""], ((f"{at:.4g}", f"{n:,}", bar(n / tallest, 50)) for at, n in bins))
+
+
+def _stats_cells(stats: Stats) -> list[str]:
+    numbers = ("-" if number is None else f"{number:.4g}" for number in (stats.min, stats.max, stats.mean, stats.rms))
+    return [*numbers, *(f"{count:,}" for count in (stats.zeros, stats.nans, stats.infinities))]
+
+
+def _show_check(checked: CheckResult, per_tensor: bool) -> None:
+    if checked.loads:
+        groups = defaultdict(list)
+        for load in checked.loads:
+            action = f"requantized to {load.target}" if load.action == "requantized" else load.action
+            groups[load.name if per_tensor else "", load.type, action].append(load.error)
+        rows = (
+            (
+                name or len(errors),
+                stored,
+                action,
+                "-" if None in errors else percent(max(filter(None, errors), default=0)),
+            )
+            for (name, stored, action), errors in groups.items()
+        )
+        show_table(
+            ["tensor" if per_tensor else ">tensors", "type", "at load", ">error" if per_tensor else ">worst error"],
+            rows,
+        )
+        show()
+    # One cause often strikes every layer.
+    causes = defaultdict(list)
+    for finding in checked.findings:
+        causes[finding.message, finding.tensor if per_tensor else None].append(finding.tensor)
+    for (message, _), names in causes.items():
+        subject = f"{names[0]}{f' and {len(names) - 1:,} more' * (len(names) > 1)}: " if names[0] is not None else ""
+        show(subject + message, style="red")
+    for note in checked.notes:
+        show(note, style="yellow")
+    show("No findings." if checked.ok else f"{counted(len(checked.findings), 'finding')}.", style="bold")

@@ -1,0 +1,47 @@
+"""Sums and counts over decoded weights, in float64 so that no square overflows."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gguftool.core import Floats
+from gguftool.formats.kernels.jit import kernel
+
+GAP_SHIFT = 16
+"""A gap's bin is the top of its float32 bits. That leaves 7 bits of fraction: bins are under 1% wide."""
+GAP_BINS = 1 << 31 - GAP_SHIFT
+
+
+@kernel
+def moments(values: Floats) -> tuple[float, float, float, float, int, int, int]:
+    """The finite values' least, greatest, sum and sum of squares; then how many are zero, NaN and infinite."""
+    least, greatest, total, squares = np.inf, -np.inf, 0.0, 0.0
+    zeros = nans = infinities = 0
+    for at in range(len(values)):
+        x = np.float64(values[at])
+        if abs(x) < np.inf:
+            least, greatest = min(least, x), max(greatest, x)
+            total, squares, zeros = total + x, squares + x * x, zeros + (x == 0)
+        elif x != x:
+            nans += 1
+        else:
+            infinities += 1
+    return least, greatest, total, squares, zeros, nans, infinities
+
+
+@kernel
+def gaps(first: Floats, second: Floats, bins: NDArray[np.int64]) -> tuple[float, float, float, float, float]:
+    """Σ(a - b)², Σa², Σb², Σab and the largest |a - b|, whose every value is counted in `bins`.
+
+    The same NaN or infinity on both sides is no gap. On one side only, it is an infinite one.
+    """
+    error = first_norm = second_norm = product = largest = 0.0
+    for at in range(len(first)):
+        a, b = np.float64(first[at]), np.float64(second[at])
+        gap = float(abs(a - b))
+        if gap < np.inf:
+            first_norm, second_norm, product = first_norm + a * a, second_norm + b * b, product + a * b
+        else:
+            gap = 0.0 if a == b or (a != a and b != b) else np.inf
+        error, largest = error + gap * gap, max(largest, gap)
+        bins[np.float32(gap).view(np.uint32) >> GAP_SHIFT] += 1
+    return error, first_norm, second_norm, product, largest
