@@ -83,6 +83,7 @@ def test_bad_rules_are_refused(rule, message):
 def test_each_fallback_is_shown():
     plan = plan_for(llm_outline(width=576, heads=9, kv_heads=3), "q2_k", tensor_type="attn_k=q6_k")
     assert plan.steps["blk.0.attn_q.weight"].reason == "base type, but q2_k does not divide 576 columns"
+    assert plan.steps["output.weight"].reason == "output, but q6_k does not divide 576 columns"
     assert "Rows of 576 do not divide into the intended blocks, so q8_0 stands in for blk.*.attn_k" in notes(plan)
 
 
@@ -136,6 +137,8 @@ def test_like_needs_a_policy_for_what_the_other_file_lacks(tmp_path):
     refused(r"lacks 1 tensor: output\.weight", policy=None, like=tied)
     types = types_of(plan_for(MODEL, "q8_0", like=tied))
     assert (types[DOWN], types["output.weight"]) == ("f16", "q8_0")
+    tied.write_bytes(tied.read_bytes()[:20_000])
+    assert types_of(plan_for(MODEL, "q8_0", like=tied)) == types
     refused("shares no matrix", like=write_gguf(tmp_path / "other.gguf", {"x": np.ones((2, 32), "f4")}))
 
 
@@ -200,7 +203,7 @@ def test_imatrix_coverage_is_reported_and_can_be_narrowed(tmp_path):
 
 def test_bad_imatrices_are_refused_while_planning(tmp_path):
     path, row = tmp_path / "imatrix", np.ones((1, 256), "f4")
-    refused(f"has 128 values for {DOWN}, which needs 256", imatrix=write_imatrix(path, {DOWN: row[:, :128]}))
+    refused(f"{DOWN}: it has 128 values, not 256", imatrix=write_imatrix(path, {DOWN: row[:, :128]}))
     refused("NaN", imatrix=write_dat(path, {DOWN: row * np.nan}))
     refused("none of the model's tensors", imatrix=write_dat(path, {"other": row}))
     refused("not an imatrix", imatrix=write_llm(path))

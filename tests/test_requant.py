@@ -8,6 +8,7 @@ import sys
 import gguf
 import numpy as np
 import pytest
+from safetensors.numpy import save_file
 
 import gguftool
 from gguftool import GGUFToolError
@@ -135,6 +136,15 @@ def test_a_diffusion_model_keeps_its_names_and_ranks(tmp_path):
     assert {name: values.shape for name, values in weights(output).items()} == shapes
 
 
+def test_a_lone_safetensors_file_is_quantized_by_shape(tmp_path):
+    tensors = random_weights({"blocks.0.to_q.weight": (8, 256), "blocks.0.to_q.bias": (8,)})
+    save_file(tensors, tmp_path / "unet.safetensors")
+    (output,) = requant(tmp_path / "unet.safetensors", "q8_0").files
+    assert output.name == "unet-q8_0.gguf"
+    assert stored_types(output) == {"blocks.0.to_q.weight": "q8_0", "blocks.0.to_q.bias": "f32"}
+    assert all(distance(values, tensors[name]) < 0.01 for name, values in weights(output).items())
+
+
 def biased(shapes, *roles):
     matrices = {name: shape for name, shape in shapes.items() if name.split(".")[-2] in roles}
     return shapes | {name.replace("weight", "bias"): shape[:1] for name, shape in matrices.items()}
@@ -218,6 +228,7 @@ def test_llama_cpp_runs_a_pruned_model(tmp_path):
         ({"tensor_type": "token_embd=nvfp4"}, "not known to apply"),
         ({"policy": ["q8_0", "Q8_0"]}, "written twice"),
         ({"policy": "q8_0", "keep_split": True, "split_max_size": "1G"}, "cannot be used together"),
+        ({"policy": "q8_0", "output": "model.safetensors"}, "must end in .gguf"),
         ({"policy": "q8_0", "effort": "fsat"}, "Did you mean fast"),
     ],
 )

@@ -9,19 +9,18 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from gguftool.api.destination import container_for, default_output, named_for, output_kind
 from gguftool.api.source import PathLike, open_model
 from gguftool.api.writing import Container, Report, as_gguf, write_plans
-from gguftool.containers import hub
 from gguftool.containers.checkpoint_read import CONFIG
 from gguftool.containers.gguf_header import ALIGNMENT_KEY
 from gguftool.containers.gguf_read import read_shards
 from gguftool.containers.gguf_records import stored_form
-from gguftool.containers.gguf_shards import existing_shards, shard_path, split_metadata, whole_path
+from gguftool.containers.gguf_shards import existing_shards, shard_path, split_metadata
 from gguftool.containers.gguf_write import gguf_files
 from gguftool.containers.output import OutputFile, is_among
-from gguftool.containers.sizes import size_in_bytes
 from gguftool.core import Effort, Model, Tensor
-from gguftool.errors import GGUFToolError, about, lookup
+from gguftool.errors import GGUFToolError, lookup
 from gguftool.policies import PolicyOptions, find_policy, make_plan
 from gguftool.run import Executor, Progress
 
@@ -51,47 +50,25 @@ def requant(
     policies = [find_policy(name, settings) for name in names] or [find_policy(None, settings)]
     if keep_split and split_max_size is not None:
         raise GGUFToolError("--keep-split and --split-max-size cannot be used together")
-    container: Container = partial(as_gguf, split_max_size=size_in_bytes(split_max_size))
     paths = _output_paths(source, output, [each.name for each in policies])
+    container = container_for(paths[0], split_max_size)
 
     opened = open_model(source)
-    model, notes = _with_gguf_names(opened, source)
-    plans = [make_plan(model, each, settings) for each in policies]
-    plans = [replace(plan, notes=(*notes, *plan.notes)) for plan in plans]
+    # Without a config there is no architecture to map, so the tensors keep their names.
+    named = named_for("gguf", opened, raw=CONFIG not in opened.files)
+    plans = [make_plan(named.model, each, settings) for each in policies]
+    outputs = [(replace(plan, notes=named.notes + plan.notes), path) for plan, path in zip(plans, paths, strict=True)]
     if keep_split:
         container = _same_shards(opened, plans[0].model)
-    return write_plans(
-        list(zip(plans, paths, strict=True)), container, executor, effort=search, force=force, dry_run=dry_run
-    )
-
-
-def _with_gguf_names(model: Model, source: PathLike) -> tuple[Model, Sequence[str]]:
-    if model.naming == "gguf":
-        return model, []
-    if CONFIG not in model.files:
-        return replace(model, metadata={}), [f"With no {CONFIG}, tensors keep their names and are quantized by shape."]
-    from gguftool.arch import to_gguf
-
-    with about(source):
-        conversion = to_gguf(model)
-    return conversion.model, conversion.notes
+    return write_plans(outputs, container, executor, effort=search, force=force, dry_run=dry_run)
 
 
 def _output_paths(source: PathLike, output: PathLike | None, policies: Sequence[str]) -> list[Path]:
-    if output is not None:
-        named = Path(output)
-        if named.suffix.lower() != ".gguf":
-            raise GGUFToolError(f"{output}: requant writes GGUF, so the output's name must end in .gguf")
-        if len(policies) == 1:
-            return [named]
-    elif hub.is_remote(source):
-        address = hub.Address.parse(str(source))
-        named = Path(Path(address.file or address.repo).name)
-    else:
-        named = Path(source) if Path(source).name not in ("", "..") else Path(source).resolve()
-    named = whole_path(named)
-    stem = named.stem if named.suffix.lower() in (".gguf", ".safetensors") else named.name
-    return [named.with_name(f"{stem}-{policy}.gguf") for policy in policies]
+    if output is not None and output_kind(Path(output)) != "gguf":
+        raise GGUFToolError(f"{output}: requant writes GGUF, so the output's name must end in .gguf")
+    if output is not None and len(policies) == 1:
+        return [Path(output)]
+    return [default_output(output or source, f"-{policy}.gguf") for policy in policies]
 
 
 def _same_shards(source: Model, planned: Model) -> Container:

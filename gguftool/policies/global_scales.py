@@ -35,7 +35,7 @@ _APPLIED = {
 
 
 def _is_applied(model: Model, name: str) -> bool:
-    roles = _APPLIED.get(model.get("general.architecture"))
+    roles = _APPLIED.get(str(model.get("general.architecture")))
     # In the feed-forward block the scale is applied after the bias, and so to the bias as well.
     biased = ".ffn_" in name and f"{name.removesuffix('weight')}bias" in model.tensors
     return bool(roles and re.fullmatch(rf"blk\.\d+\.({roles})\.weight", name)) and not biased

@@ -47,11 +47,7 @@ class Imatrix:
 def read_imatrix(path: Path) -> Imatrix:
     with about(path), path.open("rb") as file:
         legacy = None if file.read(4) == MAGIC else _read_dat(path, file)
-    imatrix = legacy or _read_gguf(path)
-    for name, entry in imatrix.entries.items():
-        if not (np.isfinite(entry) & (entry >= 0)).all():
-            raise GGUFToolError(f"{path}: the entry for {name} holds NaN, infinity or a negative number")
-    return imatrix
+    return legacy or _read_gguf(path)
 
 
 def _read_gguf(path: Path) -> Imatrix:
@@ -123,13 +119,15 @@ def weighted(
     covered = {}
     for name in encoded:
         tensor, entry = model.tensors[name], imatrix.entries.get(former_names[name])
-        if entry is None:
+        needed = tensor.matrices * tensor.shape[-1]
+        # Like llama-quantize, pass over an embedding's entry if it is of no use.
+        if entry is None or (name in EMBEDDINGS and entry.size != needed):
             continue
-        if entry.size != tensor.matrices * tensor.shape[-1]:
-            raise GGUFToolError(
-                f"{imatrix.path} has {entry.size} values for {former_names[name]}, which needs "
-                f"{tensor.matrices * tensor.shape[-1]}. It was made for another model"
-            )
+        with about(f"{imatrix.path}: the entry for {former_names[name]}"):
+            if entry.size != needed:
+                raise GGUFToolError(f"it has {entry.size} values, not {needed}. It was made for another model")
+            if not (np.isfinite(entry) & (entry >= 0)).all():
+                raise GGUFToolError("it holds NaN, infinity or a negative number. --exclude-weights leaves it out")
         covered[name] = replace(steps[name], importance=entry.reshape(tensor.matrices, -1))
     if imatrix.entries and imatrix.entries.keys().isdisjoint(former_names.values()):
         raise GGUFToolError(f"{imatrix.path} names none of the model's tensors. It was made for another model")

@@ -11,6 +11,7 @@ from typing import Any
 from gguftool import formats
 from gguftool.containers.gguf_read import merged, read_shards
 from gguftool.containers.gguf_records import interpreted
+from gguftool.containers.gguf_shards import whole_path
 from gguftool.core import Model, Step
 from gguftool.errors import GGUFToolError, about, lookup
 from gguftool.policies.policy import Policy, PolicyOptions
@@ -74,7 +75,7 @@ def _rule(label: str, table: object) -> Rule:
         label,
         rule_type(fields["type"]),
         name_pattern(fields["name"]) if "name" in fields else None,
-        tuple(formats.by_name(str(name)) for name in ([sources] if isinstance(sources, str) else sources)),
+        tuple(formats.by_name(str(name)).name for name in ([sources] if isinstance(sources, str) else sources)),
         None if shape is None else tuple(None if size == "*" else size for size in shape),
         fields.get("min_weights", 0),
         fields.get("max_weights"),
@@ -84,6 +85,7 @@ def _rule(label: str, table: object) -> Rule:
 
 def like(path: Path, base: Policy | None) -> Policy:
     """Give each tensor its type in the GGUF at `path`. `base` decides for those that it lacks."""
+    # The header is enough, so the start of a download will do.
     other = interpreted(merged(read_shards(path)), thorough=False)
 
     def choose(model: Model, options: PolicyOptions) -> dict[str, Step]:
@@ -97,12 +99,12 @@ def like(path: Path, base: Policy | None) -> Policy:
         steps = base.choose(model, options) if base else kept
         for name in matrices:
             if name in other.tensors:
-                steps[name] = fitted(model.tensors[name], other.tensors[name].codec, f"as in {path.name}")
+                # By name, so that NVFP4 gets a global scale even if the other file has none.
+                theirs = other.tensors[name].codec
+                steps[name] = fitted(model.tensors[name], formats.CODECS.get(theirs.name, theirs), f"as in {path.name}")
         return steps
 
+    policy = base or Policy("", "file", "", choose)
+    name = f"{policy.name}-like-{whole_path(path).stem}".lstrip("-")
     file_type = other.get("general.file_type")
-    policy = Policy(f"like-{path.stem}", "file", f"The mix of {path.name}", choose)
-    return replace(
-        replace(base, name=f"{base.name}-{policy.name}", choose=choose) if base else policy,
-        file_type=file_type if isinstance(file_type, int) else None,
-    )
+    return replace(policy, name=name, choose=choose, file_type=file_type if isinstance(file_type, int) else None)

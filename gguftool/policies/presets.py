@@ -171,7 +171,7 @@ def _model_site(model: Model, options: PolicyOptions, layers: int) -> _Site:
         value = value[0] if isinstance(value, list) and value else value
         return value if isinstance(value, int) else default
 
-    architecture = model.get("general.architecture", "")
+    architecture = str(model.get("general.architecture"))
     heads = first_layers("attention.head_count", 0)
     kv_heads = first_layers("attention.head_count_kv", heads)
     layers = first_layers("block_count", layers)
@@ -212,10 +212,12 @@ def _choose(base: str, exceptions: list[_Exception], model: Model, options: Poli
 
 def _mixed(base: Codec, exceptions: list[_Exception], role: str, tensor: Tensor, site: _Site) -> tuple[Codec, str]:
     if role == "output":
-        if _FALCON.holds(site) or not base.fits(tensor.shape[-1]) or base.name == "q8_0":
+        if _FALCON.holds(site) or base.name == "q8_0":
             return formats.by_name("q8_0"), "output"
-        exceptions = [*exceptions, _Exception("output", "q6_k")]
+        # Even the smallest mixes fall back from q6_k, not from their own q5_k.
+        exceptions = [*(exceptions if base.fits(tensor.shape[-1]) else []), _Exception("output", "q6_k")]
     if role == "attn_output" and _FALCON.holds(site) and not base.name.startswith(("iq1", "iq2")):
+        # From q2_k up, only an exception that names Falcon raises its attn_output.
         exceptions = [exception for exception in exceptions if exception.when is _FALCON]
     for exception in exceptions:
         if exception.role in (role, "") and exception.when.holds(site):

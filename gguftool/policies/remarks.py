@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 
-from gguftool.core import Model, Step
+from gguftool.core import Codec, Model, Step
 from gguftool.policies import openvino, presets
 from gguftool.policies.policy import Policy, PolicyOptions
-from gguftool.policies.tensors import OUTPUT, counted, fell_back, listing, protected
+from gguftool.policies.tensors import OUTPUT, counted, fell_back, listing, protected, stored_as
 
 
 def remarks(model: Model, steps: Mapping[str, Step], policy: Policy, options: PolicyOptions) -> list[str]:
@@ -17,7 +17,7 @@ def remarks(model: Model, steps: Mapping[str, Step], policy: Policy, options: Po
     if not changed:
         return [*notes, _nothing_changes(model, steps)]
     notes += _growth(model, changed)
-    if again := [n for n, step in changed.items() if model.tensors[n].codec.kind == step.codec.kind == "quantized"]:
+    if again := [name for name, step in changed.items() if _rounds_again(model.tensors[name].codec, step.codec)]:
         notes.append(
             f"The input is already quantized in {counted(again)} that change type, so the errors add up. "
             "A float original gives a better result."
@@ -25,6 +25,10 @@ def remarks(model: Model, steps: Mapping[str, Step], policy: Policy, options: Po
     if unusable := sorted({step.codec.name for step in changed.values()} & {"q8_1", "q8_k"}):
         notes.append(f"llama.cpp uses {' and '.join(unusable)} for activations only, and cannot run such weights.")
     return notes
+
+
+def _rounds_again(source: Codec, target: Codec) -> bool:
+    return source.kind == target.kind == "quantized" and stored_as(source).name != target.name
 
 
 def _idle_options(model: Model, policy: Policy, options: PolicyOptions) -> Iterator[str]:
@@ -50,9 +54,9 @@ def _fallbacks(model: Model, steps: Mapping[str, Step]) -> Iterator[str]:
 
 def _nothing_changes(model: Model, steps: Mapping[str, Step]) -> str:
     kept = protected(model)
-    reasons = Counter(f"{step.codec}, {step.reason}" for name, step in steps.items() if name not in kept)
-    why = "; ".join(f"{count} stay {reason}" for reason, count in reasons.most_common(4))
-    return f"No tensor changes type: {why or 'the model has no matrix to quantize'}."
+    reasons = Counter((step.codec, step.reason) for name, step in steps.items() if name not in kept)
+    why = "; ".join(f"{count} of {codec} ({reason})" for (codec, reason), count in reasons.most_common(4))
+    return f"No tensor changes type. {f'Matrices kept: {why}' if why else 'There is no matrix to quantize'}."
 
 
 def _growth(model: Model, changed: Mapping[str, Step]) -> Iterator[str]:

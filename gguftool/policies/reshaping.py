@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from gguftool.core import Model
 from gguftool.errors import GGUFToolError, about, lookup
-from gguftool.metadata import Value, ValueType
+from gguftool.metadata import STRUCT_CODES, Value, ValueType
 from gguftool.policies.tensors import LAYER, layer_of
 
 _KINDS = {"int": ValueType.U32, "float": ValueType.F32, "bool": ValueType.BOOL, "str": ValueType.STRING}
@@ -56,27 +56,28 @@ def prune(model: Model, layers: Sequence[int]) -> tuple[Model, dict[str, str]]:
         raise GGUFToolError(f"--prune-layers: the model has no layer {absent[0]}; {span}")
     if present <= set(layers):
         raise GGUFToolError("--prune-layers would remove every layer")
-    prefix = f"{model.get('general.architecture')}."
-    count = model.get(f"{prefix}block_count", max(present) + 1)
-    remaining = [layer for layer in range(max(count, max(present) + 1)) if layer not in layers]
+
+    def remaining(count: int) -> int:
+        """How many of the first `count` layers stay."""
+        return count - sum(layer < count for layer in set(layers))
 
     former = {}
     for name in model.tensors:
         layer = layer_of(name)
         if layer not in layers:
-            former[name if layer is None else LAYER.sub(f"blk.{remaining.index(layer)}.", name, count=1)] = name
+            former[name if layer is None else LAYER.sub(f"blk.{remaining(layer)}.", name, count=1)] = name
 
+    prefix, depth = f"{model.get('general.architecture')}.", model.get("{arch}.block_count")
     metadata = dict(model.metadata)
     for key, value in model.metadata.items():
-        if key == f"{prefix}block_count":
-            metadata[key] = Value.of(value.type, len(remaining))
-        elif key == f"{prefix}leading_dense_block_count":
-            metadata[key] = Value.of(value.type, sum(layer < value.data for layer in remaining))
-        elif key.startswith(prefix) and value.item_type is not None and value.count == count and _per_layer(key):
-            metadata[key] = Value.array(value.item_type, [value.data[layer] for layer in remaining if layer < count])
+        if key in (f"{prefix}block_count", f"{prefix}leading_dense_block_count") and value.type in _INTEGERS:
+            metadata[key] = Value.of(value.type, remaining(value.data))
+        elif key.startswith(prefix) and value.item_type in STRUCT_CODES and value.count == depth and _per_layer(key):
+            items = [item for layer, item in enumerate(value.data) if layer not in layers]
+            metadata[key] = Value.array(value.item_type, items)
     return replace(model, tensors={new: model.tensors[old] for new, old in former.items()}, metadata=metadata), former
 
 
 def _per_layer(key: str) -> bool:
     """Whether an array as long as the model is deep has an item for each layer, rather than that length by chance."""
-    return not key.endswith(("dimension_sections", "output_labels"))
+    return not key.endswith("dimension_sections")

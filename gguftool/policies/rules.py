@@ -23,7 +23,8 @@ class Rule:
     codec: Codec | None
     """None keeps the tensor as it is."""
     name: re.Pattern[str] | None = None
-    sources: tuple[Codec, ...] = ()
+    sources: tuple[str, ...] = ()
+    """Names of types. A grid answers to its carrier's too."""
     shape: tuple[int | None, ...] | None = None
     """Row-major, with None for any size."""
     min_weights: int = 0
@@ -35,7 +36,7 @@ class Rule:
         shape = tensor.shape if self.shape is None else self.shape
         return (
             (self.name is None or self.name.search(name) is not None)
-            and (not self.sources or tensor.codec in self.sources or stored_as(tensor.codec) in self.sources)
+            and (not self.sources or tensor.codec.name in self.sources or stored_as(tensor.codec).name in self.sources)
             and len(shape) == len(tensor.shape)
             and all(wanted in (None, size) for wanted, size in zip(shape, tensor.shape, strict=True))
             and self.min_weights <= tensor.size

@@ -37,6 +37,7 @@ _FALLBACKS = {
     "q4_0_64": "q4_0_32",
     "q4_1_64": "q4_1_32",
 }
+_MISFIT = "does not divide"
 
 
 def stored_as(codec: Codec) -> Codec:
@@ -79,7 +80,7 @@ def fitted(tensor: Tensor, codec: Codec, reason: str, *, or_f16: bool = False) -
     columns = tensor.shape[-1] if tensor.shape else 1
     if codec.fits(columns):
         return Step(codec, reason)
-    reason = f"{reason}, but {codec} does not divide {columns} columns"
+    reason = f"{reason}, but {codec} {_MISFIT} {columns} columns"
     while not codec.fits(columns):
         if codec.name not in _FALLBACKS:
             return Step(formats.by_name("f16") if or_f16 else tensor.codec, reason)
@@ -88,7 +89,7 @@ def fitted(tensor: Tensor, codec: Codec, reason: str, *, or_f16: bool = False) -
 
 
 def fell_back(step: Step) -> bool:
-    return step.reason.endswith(" columns")
+    return _MISFIT in step.reason
 
 
 def listing(names: Iterable[str], most: int = 8) -> str:
