@@ -6,6 +6,7 @@ import math
 import re
 from collections import defaultdict
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import dropwhile
 
@@ -95,7 +96,25 @@ def diff(
 
 
 def _in_one_naming(a: Model, b: Model) -> tuple[Model, Model, list[str]]:
-    return a, b, []
+    """A GGUF and a checkpoint under the same tensor names and row orders, as far as that can be done."""
+    if a.naming == b.naming:
+        return a, b, []
+    if a.naming == "checkpoint":
+        b, a, notes = _in_one_naming(b, a)
+        return a, b, notes
+    from gguftool.api.destination import named_for
+
+    notes = ["Only the tensors are compared, not the metadata or side files."]
+    # Names in common mean that one was written from the other with its names kept.
+    if a.tensors.keys().isdisjoint(b.tensors):
+        try:
+            return a, named_for("gguf", b).model, ["The checkpoint is compared as `convert` would write it."]
+        except GGUFToolError as error:
+            notes.append(f"The checkpoint cannot be converted: {error}.")
+        # Without a config or a tokenizer, the GGUF may still tell what the checkpoint's names are.
+        with suppress(GGUFToolError):
+            a = named_for("folder", a).model
+    return Model(a.tensors), Model(b.tensors), notes
 
 
 def _squeezed(shape: Shape) -> Shape:

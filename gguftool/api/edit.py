@@ -11,9 +11,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from gguftool.api.names import suggestion
 from gguftool.api.source import PathLike
 from gguftool.api.split import Written, output_path, write_copy
-from gguftool.api.values import MetadataChange, changes_between, suggestion
+from gguftool.api.values import MetadataChange, changes_between
 from gguftool.api.verbatim import open_gguf
 from gguftool.containers.gguf_header import ALIGNMENT_KEY, LIMITS, alignment_of
 from gguftool.containers.gguf_shards import SPLIT_KEYS
@@ -67,7 +68,7 @@ def edit(
     max_size = size_in_bytes(split_max_size)
     model = open_gguf(source)
     metadata = _edited(model.metadata, settings, list(delete))
-    path = output_path(source, model, output, "-edited")
+    path = output_path(source, output, "-edited")
     files = gguf_files(replace(model, metadata=metadata), path, max_size)
     written = write_copy(files, model, force, dry_run, Executor(threads, progress), max_size)
     return Edited(written.files, dry_run, written.notes, changes_between(model.metadata, metadata))

@@ -3,21 +3,20 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
+from gguftool.api.names import matching_tensors
 from gguftool.api.source import PathLike, open_headers
-from gguftool.api.values import ShownValue, shown, suggestion
+from gguftool.api.values import ShownValue, shown
 from gguftool.containers import hub
 from gguftool.containers.checkpoint_read import CONFIG, side_json
 from gguftool.containers.gguf_interleaved import deinterleaved
 from gguftool.containers.gguf_read import verbatim
 from gguftool.containers.gguf_records import interpreted
 from gguftool.core import Model, Shape, Tensor
-from gguftool.errors import GGUFToolError
 from gguftool.run import Executor, Progress
 
 if TYPE_CHECKING:
@@ -107,7 +106,7 @@ def inspect(
         relevant = {name: tensor for name, tensor in meant.items() if stats or not name.endswith(".scale")}
         meant = {**meant, **interpreted(replace(model, tensors=relevant), thorough=False).tensors}
     infos = {name: _tensor_info(name, tensor, meant[name]) for name, tensor in model.tensors.items()}
-    chosen = _matching(infos, [tensors] if isinstance(tensors, str) else list(tensors))
+    chosen = matching_tensors(infos, [tensors] if isinstance(tensors, str) else list(tensors))
     measured = {}
     if stats and not damage:
         from gguftool.api.stats import tensor_stats
@@ -141,16 +140,6 @@ def inspect(
 def _tensor_info(name: str, stored: Tensor, meant: Tensor) -> TensorInfo:
     packed = meant.codec.packed_nbytes(meant.shape)
     return TensorInfo(name, stored.shape, meant.codec.name, stored.codec.name, stored.size, stored.nbytes, packed)
-
-
-def _matching(names: Mapping[str, object], patterns: Sequence[str]) -> list[str]:
-    wanted: set[str] = set()
-    for pattern in patterns:
-        matched = [pattern] if pattern in names else [name for name in names if fnmatchcase(name, pattern)]
-        if not matched:
-            raise GGUFToolError(f"no tensor matches {pattern}{suggestion(pattern, names)}")
-        wanted.update(matched)
-    return [name for name in names if name in wanted or not patterns]
 
 
 def _shares(infos: Iterable[TensorInfo]) -> list[TypeShare]:

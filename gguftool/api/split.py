@@ -7,7 +7,6 @@ from pathlib import Path
 
 from gguftool.api.source import PathLike
 from gguftool.api.verbatim import open_gguf
-from gguftool.containers import hub
 from gguftool.containers.gguf_shards import whole_path
 from gguftool.containers.gguf_write import gguf_files, shard_files
 from gguftool.containers.output import OutputFile, check_destinations, write_files
@@ -53,7 +52,7 @@ def split(
     elif split_max_tensors < 1:
         raise GGUFToolError(f"a shard must hold at least 1 tensor, not {split_max_tensors}")
     model = open_gguf(source)
-    path = output_path(source, model, output, prefix_allowed=True)
+    path = output_path(source, output, prefix_allowed=True)
     files = shard_files(model, path, max_size, split_max_tensors)
     return write_copy(files, model, force, dry_run, Executor(threads, progress), max_size)
 
@@ -73,17 +72,15 @@ def merge(
     model = open_gguf(source)
     if output is None and whole_path(model.sources[0]) == model.sources[0]:
         raise GGUFToolError(f"{source} is not a shard of a split model, so there is nothing to merge")
-    files = gguf_files(model, output_path(source, model, output), max_size)
+    files = gguf_files(model, output_path(source, output), max_size)
     return write_copy(files, model, force, dry_run, Executor(threads, progress), max_size)
 
 
-def output_path(
-    source: PathLike, model: Model, output: PathLike | None, tag: str = "", prefix_allowed: bool = False
-) -> Path:
-    """The GGUF to write: by default beside the input, or here if that lies in the Hub's cache."""
+def output_path(source: PathLike, output: PathLike | None, tag: str = "", prefix_allowed: bool = False) -> Path:
     if output is None:
-        name = f"{whole_path(model.sources[0]).name.removesuffix('.gguf')}{tag}.gguf"
-        return Path(name) if hub.is_remote(source) else Path(source).with_name(name)
+        from gguftool.api.destination import default_output  # which loads the architectures and policies
+
+        return default_output(source, f"{tag}.gguf")
     path = Path(output)
     is_prefix = prefix_allowed and path.suffix.lower() != ".safetensors" and not str(output).endswith(("/", "\\"))
     if path.is_dir() or not (path.suffix.lower() == ".gguf" or is_prefix):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -61,10 +61,3 @@ def _parting(old: Value | None, new: Value | None) -> int | None:
         return None
     pairs = enumerate(zip(old.head(old.count), new.head(new.count), strict=False))
     return next((index for index, (a, b) in pairs if a != b), min(old.count, new.count))
-
-
-def suggestion(name: str, names: Iterable[str]) -> str:
-    """The end of a message about a key or tensor that is not there."""
-    from difflib import get_close_matches
-
-    return "".join(f". Did you mean {nearest}?" for nearest in get_close_matches(name, list(names), n=1))

@@ -102,9 +102,10 @@ def read_shards(path: Path) -> list[Shard]:
 
 
 def _check_one_set(shards: list[Shard]) -> None:
-    total = sum(len(shard.tensors) for shard in shards)
-    for index, shard in enumerate(shards):
-        for key, expected in ((NUMBER_KEY, index), (COUNT_KEY, len(shards)), (TENSORS_KEY, total)):
+    count, total = len(shards), sum(len(shard.tensors) for shard in shards)
+    # A shard in the wrong place upsets the total too, so places come first: that names the right file.
+    for key, numbers in ((NUMBER_KEY, range(count)), (COUNT_KEY, [count] * count), (TENSORS_KEY, [total] * count)):
+        for shard, expected in zip(shards, numbers, strict=True):
             if (found := shard.split_number(key)) not in (None, expected):
                 raise GGUFToolError(
                     f"{shard.file.path}: its {key} is {found}, not {expected}. "

@@ -12,11 +12,11 @@ SHARD_NAME = re.compile(r"(?P<stem>.*)-(?P<number>\d{5})-of-(?P<count>\d{5})(?P<
 
 
 def split_metadata(index: int, count: int, tensors: int) -> dict[str, Value]:
-    """llama.cpp insists on these widths."""
+    """llama.cpp insists on these widths. The order is llama-gguf-split's."""
     return {
         NUMBER_KEY: Value.of(ValueType.U16, index),
-        COUNT_KEY: Value.of(ValueType.U16, count),
         TENSORS_KEY: Value.of(ValueType.I32, tensors),
+        COUNT_KEY: Value.of(ValueType.U16, count),
     }
 
 

@@ -44,17 +44,18 @@ def is_among(path: Path, others: Collection[Path]) -> bool:
 
 
 def check_destinations(files: Sequence[OutputFile], sources: Collection[Path], force: bool) -> None:
-    paths = [path for file in files for path in (file.path, *file.supersedes)]
-    uses = Counter(map(os.path.realpath, paths))
-    for path in paths:
-        if uses[os.path.realpath(path)] > 1:
+    # Resolving finds the file even behind a folder that does not exist yet, as in new/../input.gguf.
+    paths = [(path, Path(os.path.realpath(path))) for file in files for path in (file.path, *file.supersedes)]
+    uses = Counter(resolved for _, resolved in paths)
+    for path, resolved in paths:
+        if uses[resolved] > 1:
             raise GGUFToolError(f"{path} would be written twice. Give each output its own name")
         with about(path):
-            if not path.exists():
+            if not resolved.exists():
                 continue
-        if is_among(path, sources):
+        if is_among(resolved, sources):
             raise GGUFToolError(f"{path} is the input. Choose another output with -o")
-        if not path.is_file():
+        if not resolved.is_file():
             raise GGUFToolError(f"{path} exists and is not a regular file")
         if not force:
             raise GGUFToolError(f"{path} exists. Use --force to replace it")
