@@ -23,6 +23,8 @@ Floats: TypeAlias = "NDArray[np.float32]"
 Bytes: TypeAlias = "NDArray[np.uint8]"
 Parts: TypeAlias = "dict[str, NDArray[Any]]"
 """Encoded rows: named 2-D arrays, each with one row per weight row. Readers must not change them."""
+Importance: TypeAlias = "Callable[[int], Floats]"
+"""Gives a stacked matrix's column weights, at any scale. It is lazy because a large imatrix is a gigabyte."""
 
 DATA = "data"
 """The part that holds a ggml type's blocks, or plain numbers, as uint8."""
@@ -167,8 +169,7 @@ class Step:
 
     codec: Codec
     reason: str
-    importance: Floats | None = None
-    """An imatrix's column weights, (matrices, columns), at any scale."""
+    importance: Importance | None = None
     peak_group: str | None = None
     """Tensors that name the same group share one global scale."""
 

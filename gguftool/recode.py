@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import lru_cache
 
 import numpy as np
 
 from gguftool import views
-from gguftool.core import LOSS, Codec, Effort, Floats, Hints, Model, Parts, Plan, Tensor
+from gguftool.core import LOSS, Codec, Effort, Floats, Hints, Importance, Model, Parts, Plan, Tensor
 from gguftool.errors import GGUFToolError, about
 from gguftool.formats import kernels
 from gguftool.run import Executor
@@ -35,12 +36,12 @@ def recode(
     tensor: Tensor,
     codec: Codec,
     effort: Effort = Effort.NORMAL,
-    importance: Floats | None = None,
+    importance: Importance | None = None,
     peaks: Floats | None = None,
 ) -> Tensor:
     """Copy if the codec is unchanged, move codes and scales if it holds them exactly, else decode and encode.
 
-    `importance` has a row, and `peaks` a number, for each stacked matrix. Encoded rows carry a LOSS part.
+    `peaks` has a number for each stacked matrix. Encoded rows carry a LOSS part.
     """
     check_recodable(tensor, codec)
     if codec == tensor.codec:
@@ -48,32 +49,29 @@ def recode(
     rows, width = codec.rows_of(tensor.shape)
     if width == tensor.width and (move := codec.adopt(tensor.codec)):
         return Tensor(tensor.shape, codec, lambda lo, hi: move(tensor.read(lo, hi)), tensor.origin)
-    if importance is not None:
-        importance = _normalized(importance) if importance.shape[-1] == width else None
+    if importance is not None and width != tensor.shape[-1]:
+        importance = None
     height = rows if importance is None and peaks is None else rows // max(1, tensor.matrices)
+
+    @lru_cache(maxsize=1)
+    def hints(matrix: int) -> Hints:
+        weights = None if importance is None else normalized(importance(matrix))
+        return Hints(effort, weights, None if peaks is None else float(peaks[matrix]))
 
     def read(lo: int, hi: int) -> Parts:
         values = views.flat_values(tensor, lo * width, hi * width).reshape(hi - lo, width)
-        pieces = []
-        for matrix, top, bottom in views.by_matrix(lo, hi, height):
-            hints = Hints(
-                effort,
-                None if importance is None else importance[matrix],
-                None if peaks is None else float(peaks[matrix]),
-            )
-            pieces.append(_encode(values[top - lo : bottom - lo], codec, hints))
-        return views.join(pieces)
+        spans = views.by_matrix(lo, hi, height)
+        return views.join([_encode(values[top - lo : end - lo], codec, hints(matrix)) for matrix, top, end in spans])
 
     return Tensor(tensor.shape, codec, read, tensor.origin if width == tensor.width else None)
 
 
-def _normalized(importance: Floats) -> Floats:
-    rows = []
-    for row in importance.astype(np.float64):
-        alive = row[row > 0]
-        floored = np.maximum(row, _IMPORTANCE_FLOOR * np.median(alive) if alive.size else 1.0)
-        rows.append(floored / floored.mean())
-    return np.array(rows, np.float32)
+def normalized(importance: Floats) -> Floats:
+    """Column weights as encoders take them: positive, and averaging 1."""
+    alive = np.sort(importance[importance > 0]).astype(np.float64)
+    floored = np.maximum(importance, _IMPORTANCE_FLOOR * alive[len(alive) // 2] if alive.size else np.float64(1))
+    weights: Floats = (floored / floored.mean()).astype(np.float32)
+    return weights
 
 
 def _encode(values: Floats, codec: Codec, hints: Hints) -> Parts:

@@ -39,7 +39,9 @@ def random_blocks(codec, rows=16):
 
 def recoded(values, codec, effort=Effort.NORMAL, importance=None):
     peaks = np.array([np.abs(values).max()], np.float32)
-    return recode(views.constant(values, F32), codec, effort, importance, peaks)
+    return recode(
+        views.constant(values, F32), codec, effort, None if importance is None else importance.__getitem__, peaks
+    )
 
 
 def round_trip(values, codec, *options):

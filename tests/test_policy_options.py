@@ -169,10 +169,11 @@ def test_both_imatrix_forms_give_each_expert_its_own_weights(tmp_path):
     new = write_imatrix(tmp_path / "new", {name: squares}, counts={name: [2, 0, 8]})
     old = write_dat(tmp_path / "old", {name: squares}, tail=struct.pack("<ii9s", 5, 9, b"C:\\a\\b.md"))
     assert np.array_equal(
-        plan_for(model, "q4_0", imatrix=new).steps[name].importance, [squares[0], [1] * 256, squares[2]]
+        [*map(plan_for(model, "q4_0", imatrix=new).steps[name].importance, range(3))],
+        [squares[0], [1] * 256, squares[2]],
     )
     plan = plan_for(model, "q4_asym64", imatrix=old)
-    assert np.array_equal(plan.steps[name].importance, squares)
+    assert np.array_equal([*map(plan.steps[name].importance, range(3))], squares)
     assert [plan.model.get(f"quantize.imatrix.{key}") for key in ("file", "dataset", "chunks_count")] == [
         "old",
         "b.md",
@@ -229,7 +230,7 @@ def test_pruning_renumbers_tensors_their_importance_and_per_layer_keys(tmp_path)
     plan = plan_for(model, "q4_k_m", prune_layers=[2, 0], imatrix=imatrix)
     assert plan.model.tensors.keys() == llm_shapes(layers=2).keys()
     assert plan.model.tensors[DOWN] is model.tensors["blk.3.ffn_down.weight"]
-    assert plan.steps[DOWN].importance[0, 0] == 4
+    assert plan.steps[DOWN].importance(0)[0] == 4
     assert [plan.model.get(key) for key in keys] == [2, 1, [3, 1], [8, 4, 4, 0]]
     refused("no layer 4; its layers are 0 to 3", prune_layers=[4])
     refused("every layer", prune_layers=range(4))

@@ -42,9 +42,10 @@ def interpreted(stored: Model, thorough: bool = True) -> Model:
 
 
 def _recorded_grids(model: Model) -> dict[str, CarriedGrid]:
-    arrays = [model.metadata.get(key) for key in (GRID_TENSORS_KEY, GRID_TYPES_KEY)]
-    names, types = (array.data if array and array.item_type is ValueType.STRING else [] for array in arrays)
-    codecs = zip(names, map(formats.CODECS.get, types), strict=False)
+    names, types = model.metadata.get(GRID_TENSORS_KEY), model.metadata.get(GRID_TYPES_KEY)
+    if not (names and types and names.item_type is types.item_type is ValueType.STRING):
+        return {}
+    codecs = zip(names.data, map(formats.CODECS.get, types.data), strict=False)
     return {name: codec for name, codec in codecs if isinstance(codec, CarriedGrid)}
 
 

@@ -109,7 +109,7 @@ _PLAIN = Search(0, 0.0, 0.0, emphasis=0.25)
 
 MXFP4 = MXFP4Blocks(
     "mxfp4", 39, 32, Layout(e="u1", qs="16u1"), [("qs", 4, 16)],
-    Quantizer(32, _LEVELS, Search(0, 0.0, 0.0, emphasis=0.0), FloatScale(1, 2.0**-116, neighbours=2), signed=False), "q8_0",
+    Quantizer(32, _LEVELS, _PLAIN, FloatScale(1, 2.0**-116, neighbours=2), signed=False), "q8_0",
 )  # fmt: skip
 NVFP4_BLOCKS = NVFP4Blocks(
     "nvfp4", 40, 64, Layout(scales="4u1", qs="32u1"), [("qs", 4, 8)],

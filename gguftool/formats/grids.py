@@ -69,17 +69,16 @@ class Grid(ScalarCodec):
         return self.quantizer.round(values, exact, ties_away=True), Scales(self._stored(exact.scale))
 
     def _zero_point_rounding(self, values: Floats) -> tuple[Bytes, Scales]:
-        """The backend's. At 4 bits it widens the range to hold 0; at 8 it does not, and counts codes from the minimum."""
+        """The backend's. At 4 bits it widens the range to hold 0; at 8 it counts codes from the minimum."""
         import numpy as np
 
         highest = max(self.quantizer.levels)
         least, greatest, _ = kernels.search.ranges(values, self.group or values.shape[1])
+        widen = np.ones(len(least), bool)
         if self.bits == 8:
             zeros = _round_away(-least / ((greatest - least) / highest))
             # The backend would store a zero point that does not fit, or lose a constant row.
             widen = ~((zeros >= 0) & (zeros <= highest))
-        else:
-            widen = np.True_
         least, greatest = (
             np.where(widen, np.minimum(least, 0), least),
             np.where(widen, np.maximum(greatest, 0), greatest),
@@ -169,7 +168,7 @@ class CarriedGrid(ScalarCodec, BlockCodec):
         return codes, Scales(scale[::blocks].copy(), None if offset is None else offset[::blocks].copy())
 
     def holds(self, parts: Parts) -> bool:
-        """Whether these blocks are on the grid: a group shares its scale, and its minimum is a whole number of steps."""
+        """Whether these blocks are on the grid: a group shares its scale, and its minimum is whole steps."""
         records = self.records(parts)
         columns = parts[DATA].shape[1] // self.layout.nbytes * self.carrier.block
         groups = records.reshape(-1, (self.grid.group or columns) // self.carrier.block)

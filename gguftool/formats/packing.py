@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 
 class Slot(NamedTuple):
-    """`bits` bits of the block's `value`-th value, from `value_bit` up, lie in the block's `byte`, from `byte_bit` up."""
+    """`bits` bits of a block's `value`-th value, from `value_bit` up, lie in its `byte`, from `byte_bit` up."""
 
     value: int
     value_bit: int

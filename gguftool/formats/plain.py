@@ -25,11 +25,9 @@ class Plain(BlockCodec):
     def dtype(self) -> np.dtype[Any]:
         import numpy as np
 
-        if hasattr(np, self.number):
-            return np.dtype(self.number)
-        import ml_dtypes
-
-        return np.dtype(getattr(ml_dtypes, self.number))
+        if not hasattr(np, self.number):
+            import ml_dtypes  # noqa: F401  (teaches NumPy the name)
+        return np.dtype(self.number)
 
     def numbers(self, parts: Parts) -> NDArray[Any]:
         """The rows in their own type."""

@@ -117,7 +117,7 @@ class Quantizer:
         return {effort: self._spread_targets(count) for effort, count in counts.items()}
 
     def _spread_targets(self, count: int) -> Floats:
-        """For each candidate, the levels where the low and the high end of the range land. The first is the plain one."""
+        """For each candidate, the levels where the range's low and high end land. The first is the plain one."""
         import numpy as np
 
         search, lowest, highest = self.search, self._lowest, max(self.levels)

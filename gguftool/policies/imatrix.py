@@ -5,15 +5,20 @@ from __future__ import annotations
 import struct
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import partial
+from os import SEEK_CUR
 from pathlib import Path, PureWindowsPath
 from typing import BinaryIO
 
 import numpy as np
 
+from gguftool import views
 from gguftool.containers.gguf_header import MAGIC
 from gguftool.containers.gguf_read import read_gguf
+from gguftool.containers.stored import InputFile
 from gguftool.core import Floats, Model, Step, Tensor
 from gguftool.errors import GGUFToolError, about
+from gguftool.formats.plain import F32
 from gguftool.metadata import Value, ValueType, to_text
 from gguftool.policies.policy import PolicyOptions
 from gguftool.policies.tensors import EMBEDDINGS, OUTPUT, counted, listing
@@ -22,10 +27,24 @@ _SUMS, _COUNTS = ".in_sum2", ".counts"
 
 
 @dataclass(frozen=True, eq=False)
+class Entry:
+    """One weight's sums of squares, a number per column, one expert after another. They stay in the file."""
+
+    sums: Tensor
+    counts: Floats
+    """What to divide by: one number for each expert, or one for all."""
+
+    def row(self, columns: int, matrix: int) -> Floats:
+        count = self.counts[matrix * columns * len(self.counts) // self.sums.size]
+        sums = views.flat_values(self.sums, matrix * columns, (matrix + 1) * columns)
+        # An expert that no token reached has even weights.
+        return sums / count if count > 0 else np.ones_like(sums)
+
+
+@dataclass(frozen=True, eq=False)
 class Imatrix:
     path: Path
-    entries: Mapping[str, Floats]
-    """For each weight, a number per column, one expert after another."""
+    entries: Mapping[str, Entry]
     dataset: str = ""
     chunks: int = 0
 
@@ -60,25 +79,21 @@ def _read_gguf(path: Path) -> Imatrix:
         sums, counts = model.tensors[name + _SUMS], model.tensors.get(name + _COUNTS)
         if counts is None or not counts.size or not sums.size or sums.size % counts.size:
             raise GGUFToolError(f"{path}: the sums for {name} have no matching counts")
-        tokens = _whole(counts).reshape(-1, 1)
-        by_expert = _whole(sums).reshape(len(tokens), -1)
-        # An expert that no token reached has even weights.
-        entries[name] = np.divide(by_expert, tokens, out=np.ones_like(by_expert), where=tokens > 0).reshape(-1)
+        entries[name] = Entry(sums, counts.values(0, counts.rows).reshape(-1))
     return Imatrix(path, entries, (model.get("imatrix.datasets") or [""])[0], model.get("imatrix.chunk_count", 0))
-
-
-def _whole(tensor: Tensor) -> Floats:
-    return tensor.values(0, tensor.rows)
 
 
 def _read_dat(path: Path, file: BinaryIO) -> Imatrix:
     """i32 entries; each a name, i32 calls, and f32 sums; then, optionally, i32 chunks and the dataset's name."""
-    size = path.stat().st_size
+    stored = InputFile.at(path)
+
+    def present(length: int) -> int:
+        if not 0 <= length <= stored.size - file.tell():
+            raise GGUFToolError("not an imatrix, or cut short. llama-imatrix makes one")
+        return length
 
     def take(length: int) -> bytes:
-        if not 0 <= length <= size - file.tell():
-            raise GGUFToolError("not an imatrix, or cut short. llama-imatrix makes one")
-        return file.read(length)
+        return file.read(present(length))
 
     def number() -> int:
         return int(struct.unpack("<i", take(4))[0])
@@ -86,13 +101,14 @@ def _read_dat(path: Path, file: BinaryIO) -> Imatrix:
     file.seek(0)
     entries = {}
     for _ in range(number()):
-        name, calls = to_text(take(number())), number()
-        entries[name] = np.frombuffer(take(4 * number()), "<f4") / np.float32(max(calls, 1))
+        name, calls, count = to_text(take(number())), number(), number()
+        entries[name] = Entry(stored.tensor(file.tell(), (count,), F32), np.array([max(calls, 1)], np.float32))
+        file.seek(present(4 * count), SEEK_CUR)
         if not name:
             break
     if not entries or "" in entries:
         raise GGUFToolError("not an imatrix, or an empty one. llama-imatrix makes one")
-    if file.tell() == size:
+    if file.tell() == stored.size:
         return Imatrix(path, entries)
     chunks = max(0, number())
     return Imatrix(path, entries, to_text(take(number())), chunks)
@@ -121,14 +137,15 @@ def weighted(
         tensor, entry = model.tensors[name], imatrix.entries.get(former_names[name])
         needed = tensor.matrices * tensor.shape[-1]
         # Like llama-quantize, pass over an embedding's entry if it is of no use.
-        if entry is None or (name in EMBEDDINGS and entry.size != needed):
+        if entry is None or (name in EMBEDDINGS and entry.sums.size != needed):
             continue
         with about(f"{imatrix.path}: the entry for {former_names[name]}"):
-            if entry.size != needed:
-                raise GGUFToolError(f"it has {entry.size} values, not {needed}. It was made for another model")
-            if not (np.isfinite(entry) & (entry >= 0)).all():
+            if entry.sums.size != needed:
+                raise GGUFToolError(f"it has {entry.sums.size} values, not {needed}. It was made for another model")
+            sums = entry.sums.values(0, entry.sums.rows)
+            if not (np.isfinite(sums) & (sums >= 0)).all():
                 raise GGUFToolError("it holds NaN, infinity or a negative number. --exclude-weights leaves it out")
-        covered[name] = replace(steps[name], importance=entry.reshape(tensor.matrices, -1))
+        covered[name] = replace(steps[name], importance=partial(entry.row, tensor.shape[-1]))
     if imatrix.entries and imatrix.entries.keys().isdisjoint(former_names.values()):
         raise GGUFToolError(f"{imatrix.path} names none of the model's tensors. It was made for another model")
     note = f"The imatrix covers {len(covered)} of the {counted(encoded)} to quantize."
