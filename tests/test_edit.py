@@ -64,7 +64,7 @@ def test_the_type_of_a_new_key(source, key, text, expected):
 
 def test_a_new_key_gets_the_type_that_the_gguf_package_gives_it():
     writer = inspect.getsource(gguf.GGUFWriter)
-    calls = re.findall(r"self\.add_(float32|string|uint32|int32|bool)\(Keys\.(\w+)\.([A-Z_0-9]+)\b", writer)
+    calls = re.findall(r"self\.add_(float32|string|uint32|int32|bool)\(Keys\.(\w+)\.(\w+)(?:\.format|,)", writer)
     assert len(calls) > 100
     for kind, group, name in calls:
         key = re.sub(r"\{\w+\}", "x", getattr(getattr(gguf.Keys, group), name))
@@ -107,9 +107,10 @@ def test_a_template_is_the_same_however_it_was_saved(source, tmp_path):
     for content in (template.encode(), template.replace("\n", "\r\n").encode("utf-8-sig")):
         file.write_bytes(content)
         assert edited(source, set_file={"tokenizer.chat_template": file})["tokenizer.chat_template"][0] == template
-    file.write_bytes(template.encode("utf-16"))
-    with pytest.raises(GGUFToolError, match="not UTF-8"):
-        edited(source, set_file={"tokenizer.chat_template": file})
+    for content, cause in ((template.encode("utf-16"), "not UTF-8"), (b"", "is empty")):
+        file.write_bytes(content)
+        with pytest.raises(GGUFToolError, match=cause):
+            edited(source, set_file={"tokenizer.chat_template": file})
 
 
 def test_changing_the_alignment_moves_the_data(source):

@@ -23,7 +23,7 @@ CLAIMS = {
     "metadata keys": preamble(keys=16_385),
     "bytes in a key or tensor name": preamble(keys=1) + struct.pack("<Q", 1025),
     "bytes in one metadata value": KEY + struct.pack("<IQ", Kind.STRING, 2**64 - 1),
-    "strings in the metadata": KEY + struct.pack("<IIQ", Kind.ARRAY, Kind.STRING, 4_000_001),
+    "strings in the metadata": KEY + struct.pack("<IIQ", Kind.ARRAY, Kind.STRING, 3_000_001),
     "arrays in the metadata": KEY + struct.pack("<IIQ", Kind.ARRAY, Kind.ARRAY, 2**40),
     "levels of nested arrays": KEY + struct.pack("<I", Kind.ARRAY) + struct.pack("<IQ", Kind.ARRAY, 1) * 5000,
     "dimensions in a tensor": TENSOR + struct.pack("<I", 2**32 - 1),

@@ -81,6 +81,8 @@ def _read_text(path: Path) -> str:
             text = file.read(limit + 1)
         except UnicodeDecodeError:
             raise GGUFToolError("not UTF-8 text. Save it as UTF-8") from None
+        if not text:
+            raise GGUFToolError("the file is empty. For an empty value, use --set KEY=")
         if len(text) > limit:
             raise GGUFToolError(f"a metadata value holds at most {limit:,} bytes")
     return text

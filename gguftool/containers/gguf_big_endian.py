@@ -8,7 +8,7 @@ from dataclasses import replace
 from gguftool.core import DATA, Parts, Tensor
 from gguftool.errors import GGUFToolError
 from gguftool.formats.blocks import BlockCodec
-from gguftool.metadata import STRUCT_CODES, ValueType
+from gguftool.metadata import ARRAY_HEAD, LENGTH, STRUCT_CODES, ValueType
 
 
 def swap_value(raw: bytearray, kind: ValueType, count: int = 1, at: int = 0) -> int:
@@ -20,15 +20,17 @@ def swap_value(raw: bytearray, kind: ValueType, count: int = 1, at: int = 0) -> 
             low, high = slice(at + byte, end, width), slice(at + width - 1 - byte, end, width)
             raw[low], raw[high] = raw[high], raw[low]
         return end
-    for _ in range(count):
-        if kind is ValueType.STRING:
-            (length,) = struct.unpack_from(">Q", raw, at)
-            struct.pack_into("<Q", raw, at, length)
+    if kind is ValueType.STRING:
+        read_length, write_length = struct.Struct(">Q").unpack_from, LENGTH.pack_into
+        for _ in range(count):
+            (length,) = read_length(raw, at)
+            write_length(raw, at, length)
             at += 8 + length
-        else:
-            item_type, length = struct.unpack_from(">IQ", raw, at)
-            struct.pack_into("<IQ", raw, at, item_type, length)
-            at = swap_value(raw, ValueType(item_type), length, at + 12)
+        return at
+    for _ in range(count):
+        item_type, length = struct.unpack_from(">IQ", raw, at)
+        ARRAY_HEAD.pack_into(raw, at, item_type, length)
+        at = swap_value(raw, ValueType(item_type), length, at + ARRAY_HEAD.size)
     return at
 
 
