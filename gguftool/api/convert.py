@@ -6,7 +6,15 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from gguftool.api.destination import OutputKind, container_for, default_output, named_for, narrowed, output_kind
+from gguftool.api.destination import (
+    OutputKind,
+    check_before_download,
+    container_for,
+    default_output,
+    named_for,
+    narrowed,
+    output_kind,
+)
 from gguftool.api.source import PathLike, open_stored
 from gguftool.api.writing import Report, write_plans
 from gguftool.containers.checkpoint_write import main_codec
@@ -45,6 +53,8 @@ def convert(
     if chosen and asked not in (None, "gguf"):
         raise GGUFToolError("a policy needs a .gguf output. To choose the floats of another, use `dequant --dtype`")
 
+    if asked in (None, "gguf") and not raw:
+        check_before_download(source)
     model = open_stored(source)
     kind = asked or ("gguf" if chosen or model.naming == "checkpoint" else "folder")
     # A plain rewrite of a GGUF keeps even the order of its sidecars and records.

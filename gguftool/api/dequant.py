@@ -4,16 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
-from difflib import get_close_matches
-from fnmatch import fnmatchcase
 from pathlib import Path
 
 from gguftool.api.destination import container_for, default_output, labelled, named_for, narrowed, output_kind
+from gguftool.api.names import matching_tensors
 from gguftool.api.source import PathLike, open_model
 from gguftool.api.writing import Report, write_plans
 from gguftool.containers.checkpoint_read import check_unpacked
 from gguftool.core import Codec, Model, Plan, Step, Tensor
-from gguftool.errors import GGUFToolError, about, lookup
+from gguftool.errors import about, lookup
 from gguftool.formats.plain import BF16, F16, F32
 from gguftool.policies.tensors import protected
 from gguftool.run import Executor, Progress
@@ -57,16 +56,10 @@ def dequant(
 
 
 def _selected(model: Model, patterns: Sequence[str]) -> Model:
-    wanted: set[str] = set()
-    for pattern in patterns:
-        matches = [pattern] if pattern in model.tensors else [n for n in model.tensors if fnmatchcase(n, pattern)]
-        if not matches:
-            nearest = get_close_matches(pattern, model.tensors, n=1)
-            hint = f"Did you mean {nearest[0]}?" if nearest else "`gguftool inspect --tensors` lists them."
-            raise GGUFToolError(f"no tensor is named {pattern}. {hint}")
-        wanted.update(matches)
     # A config would describe a model that these few tensors are not.
-    return replace(model, tensors={name: t for name, t in model.tensors.items() if name in wanted}, files={})
+    return replace(
+        model, tensors={name: model.tensors[name] for name in matching_tensors(model.tensors, patterns)}, files={}
+    )
 
 
 def _step(tensor: Tensor, codec: Codec, delicate: Step | None) -> Step:

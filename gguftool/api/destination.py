@@ -18,7 +18,7 @@ from gguftool.arch.rearrange import cast
 from gguftool.containers import checkpoint_read, hub
 from gguftool.containers.checkpoint_write import checkpoint_files, main_codec
 from gguftool.containers.gguf_shards import whole_path
-from gguftool.containers.safetensors_write import safetensors_files
+from gguftool.containers.safetensors_write import CARRIED_PREFIX, safetensors_files
 from gguftool.containers.sizes import size_in_bytes
 from gguftool.core import Codec, Model, Plan, Step, Tensor
 from gguftool.errors import GGUFToolError, about
@@ -80,14 +80,21 @@ def named_for(kind: OutputKind, model: Model, *, raw: bool = False, pre_tokenize
     return Conversion(model)
 
 
+def check_before_download(source: PathLike) -> None:
+    """Refuse a Hub checkpoint that cannot become a GGUF from its config alone, and not after its weights."""
+    if hub.is_remote(source) and isinstance(remote := hub.resolve(str(source)), hub.Remote):
+        with about(source):
+            if files := remote.config_file():
+                arch.architecture_of(Model({}, files=files, naming="checkpoint"))
+
+
 def _carried_to_gguf(model: Model) -> Conversion:
     tensors, widened = dict(model.tensors), set()
     for name, tensor in model.tensors.items():
         if isinstance(wider := formats.CODECS.get(_WIDER.get(tensor.codec.name, "")), Plain):
             tensors[name] = cast(tensor, wider)
             widened.add(f"GGUF has no {tensor.codec}: those tensors are stored as {wider}, which holds them exactly.")
-    # Text under one of GGUF's own keys would be taken for a setting.
-    metadata = {f"safetensors.{key}": value for key, value in model.metadata.items()}
+    metadata = {CARRIED_PREFIX + key: value for key, value in model.metadata.items()}
     return Conversion(Model(tensors, metadata, sources=model.sources), tuple(sorted(widened)))
 
 

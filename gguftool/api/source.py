@@ -67,7 +67,7 @@ def open_headers(source: PathLike, *, fetch_weights: bool = True) -> Headers:
 
 
 def _remote_headers(remote: hub.Remote) -> Headers:
-    headers = Headers()
+    headers = Headers(side_files=remote.config_file())
     for name in remote.members.weights:
         label = Path(remote.repo, remote.folder, name)
         with about(label), remote.open(name) as (stream, size):
@@ -78,8 +78,6 @@ def _remote_headers(remote: hub.Remote) -> Headers:
                 headers.gguf.append(Shard(file, header, gguf_read._tensors(file, header)))
             else:
                 headers.safetensors.append(parse_safetensors(file, stream))
-    if (config := checkpoint_read.CONFIG) in remote.members.side_files:
-        headers.side_files[config] = remote.download([config]) / config
     return headers
 
 

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from gguftool import views
 from gguftool.arch import rope
 from gguftool.arch.families import ARCHITECTURES
 from gguftool.arch.pooling import pooling_files, pooling_metadata
@@ -22,7 +23,7 @@ from gguftool.containers.checkpoint_read import CONFIG, check_unpacked, side_jso
 from gguftool.containers.json_text import json_bytes
 from gguftool.core import Model, Shape, Tensor
 from gguftool.errors import GGUFToolError, about
-from gguftool.formats.plain import F32
+from gguftool.formats.plain import BF16, F16, F32, Plain
 from gguftool.metadata import Value, ValueType
 from gguftool.run import Executor
 
@@ -41,12 +42,14 @@ class Conversion:
 
 def to_gguf(model: Model, pre_tokenizer: str | None = None) -> Conversion:
     """A checkpoint as llama.cpp knows it. Matrices keep their codecs; what llama.cpp needs in F32 is widened."""
-    architecture, config, model, notes = _recognized(model)
+    architecture, config = architecture_of(model)
+    notes = list(architecture.caveats(config))
     model = architecture.tidy(_renamed(model, architecture), config)
     tensors, tied = _untangled(dict(model.tensors), architecture, config)
     mapped = _apply(architecture.rows(config, tied), tensors, forward=True)
     for name, tensor in mapped.items():
-        if len(tensor.shape) < 2 or _F32_MATRICES.fullmatch(name):
+        is_unrunnable = isinstance(tensor.codec, Plain) and tensor.codec not in (F16, BF16)
+        if len(tensor.shape) < 2 or _F32_MATRICES.fullmatch(name) or is_unrunnable:
             mapped[name] = cast(tensor)
     if tied and architecture.needs_head:
         mapped[_HEAD] = replace(mapped[_EMBEDDING])
@@ -63,25 +66,21 @@ def to_gguf(model: Model, pre_tokenizer: str | None = None) -> Conversion:
     if not architecture.head:
         settings |= pooling_metadata(model)
     vocabulary = read_vocabulary(model, config, pre_tokenizer)
-    metadata = {"general.architecture": architecture.gguf, "general.type": "model"}
-    typed = {key: Value.of(ValueType.STRING, text) for key, text in metadata.items()}
+    typed = {"general.architecture": Value.of(ValueType.STRING, architecture.gguf)}
     # llama.cpp keeps a few keys of an architecture among the tokenizer's.
     typed |= {key if key.startswith("tokenizer.") else f"{architecture.gguf}.{key}": v for key, v in settings.items()}
-    notes += [*architecture.caveats(config), *vocabulary.caveats]
+    notes += vocabulary.caveats
     return Conversion(Model(mapped, typed | vocabulary.metadata(), sources=model.sources), tuple(notes))
 
 
-def _recognized(model: Model) -> tuple[Architecture, Config, Model, list[str]]:
-    """The architecture, its complete and checked config, and the part of the model that those describe."""
+def architecture_of(model: Model) -> tuple[Architecture, Config]:
+    """A checkpoint's architecture, and its config made complete and checked. Its tensors play no part."""
     if CONFIG not in model.files:
         raise GGUFToolError(f"no {CONFIG} goes with it, so its architecture is unknown. {_RAW}")
-    given, notes = side_json(model, CONFIG), []
     check_unpacked(model)
+    given = side_json(model, CONFIG)
     if given.get("model_type") == "gemma3" and isinstance(given.get("text_config"), dict):
         given = given | given["text_config"] | {"model_type": "gemma3_text"}
-        vision = re.compile(r"(model\.)?(vision_tower|multi_modal_projector)\.")
-        model = replace(model, tensors={name: t for name, t in model.tensors.items() if not vision.match(name)})
-        notes.append("Only the language model is converted: the vision tower is left out.")
     architecture = next((known for known in ARCHITECTURES if known.model_type == given.get("model_type")), None)
     if architecture is None:
         name = shown(given.get("model_type") or given.get("_class_name") or given.get("architectures"))
@@ -97,7 +96,7 @@ def _recognized(model: Model) -> tuple[Architecture, Config, Model, list[str]]:
                 raise GGUFToolError(
                     f"{name} is {shown(config[name])}, but llama.cpp would run it as if that were {shown(assumed)}"
                 )
-    return architecture, config, model, notes
+    return architecture, config
 
 
 def _renamed(model: Model, architecture: Architecture) -> Model:
@@ -136,23 +135,29 @@ def _same_data(first: Tensor, second: Tensor) -> bool:
 
 
 def _apply(rows: Iterable[Row], tensors: Mapping[str, Tensor], forward: bool) -> dict[str, Tensor]:
-    left, mapped = dict(tensors), {}
+    left = dict(tensors)
+    mapped: dict[str, Tensor] = {}
     for row in rows:
         names, new_names = (row.checkpoint, row.gguf) if forward else (row.gguf, row.checkpoint)
         if missing := [name for name in names if name not in left]:
             raise GGUFToolError(f"it lacks {some_of(missing)}, which its architecture needs. {_RAW}")
         given = [left.pop(name) for name in names]
         shapes = [row.shape] * len(names) if forward else _gguf_shapes(row, given)
-        for name, tensor, shape in zip(names, given, shapes, strict=True):
-            if tensor.shape != shape:
-                raise GGUFToolError(f"{name} has the shape {list(tensor.shape)}, but the config implies {list(shape)}")
-            if tensor.codec.kind not in ("float", "quantized"):
-                raise GGUFToolError(f"{name} is of type {tensor.codec}, which gguftool cannot take as weights. {_RAW}")
+        given = list(map(_as_expected, names, given, shapes))
         with about(names[0]):
             mapped |= zip(new_names, (row.view.to_gguf if forward else row.view.to_checkpoint)(given), strict=True)
     if left:
         raise GGUFToolError(f"its architecture has no place for {some_of(list(left))}. {_RAW}")
     return mapped
+
+
+def _as_expected(name: str, tensor: Tensor, shape: Shape) -> Tensor:
+    # ggml's own tools drop leading dimensions of 1.
+    if (1,) * (len(shape) - len(tensor.shape)) + tensor.shape != shape:
+        raise GGUFToolError(f"{name} has the shape {list(tensor.shape)}, but the config implies {list(shape)}")
+    if tensor.codec.kind not in ("float", "quantized"):
+        raise GGUFToolError(f"{name} is of type {tensor.codec}, which gguftool cannot take as weights. {_RAW}")
+    return tensor if tensor.shape == shape else views.reshape(tensor, shape)
 
 
 def _gguf_shapes(row: Row, given: Sequence[Tensor]) -> list[Shape]:

@@ -218,6 +218,10 @@ def _scaling(rope: Rope, model: Model, theta: float, size: int, context: int, or
         yarn: dict[str, Any] = {"rope_type": "yarn", "factor": factor, _ORIGINAL: original}
         if not stored(model, _YARN_TRUNCATE, BOOL, rope.yarn_truncates):
             yarn["truncate"] = False
+        # llama.cpp's converter records these, though llama.cpp does not read them.
+        for name, key in (("beta_fast", "beta_fast"), ("beta_slow", "beta_slow"), ("attention_factor", "attn_factor")):
+            if model.get(f"{{arch}}.rope.scaling.yarn_{key}"):
+                yarn[name] = stored(model, f"rope.scaling.yarn_{key}", F32)
         if model.get("{arch}.rope.scaling.yarn_log_multiplier"):
             weight = round(10 * stored(model, "rope.scaling.yarn_log_multiplier", F32), 6)
             return yarn | {"mscale": weight, "mscale_all_dim": weight}

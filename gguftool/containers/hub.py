@@ -11,7 +11,8 @@ from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import BinaryIO, cast
 
-from gguftool.containers.checkpoint_read import Members, members_of
+from gguftool.containers.checkpoint_read import CONFIG, Members, members_of
+from gguftool.containers.detect import HEAD_BYTES, kind_of_head
 from gguftool.containers.gguf_shards import SHARD_NAME, shard_path
 from gguftool.errors import GGUFToolError, about
 
@@ -49,9 +50,11 @@ class Remote:
     named: str | None
     members: Members
 
-    def download(self, names: Sequence[str]) -> Path:
-        """Fetch files of the folder, and return its place in the cache."""
-        return _download(self.repo, self.commit, self.folder, names)
+    def config_file(self) -> dict[str, Path]:
+        """Of the side files only config.json, if there is one, by name."""
+        if CONFIG not in self.members.side_files:
+            return {}
+        return {CONFIG: _download(self.repo, self.commit, self.folder, [CONFIG]) / CONFIG}
 
     @contextmanager
     def open(self, name: str) -> Iterator[tuple[BinaryIO, int]]:
@@ -84,10 +87,11 @@ def _cached(address: Address) -> Path | None:
     from huggingface_hub import try_to_load_from_cache
 
     # A checkpoint's folder is known by its config.
-    for name, levels_up in ((PurePosixPath(address.file, "config.json"), 1), (PurePosixPath(address.file), 0)):
+    for name, levels_up in ((PurePosixPath(address.file, CONFIG), 1), (PurePosixPath(address.file), 0)):
         with _hub_errors():
             found = try_to_load_from_cache(address.repo, str(name), revision=address.revision)
-        if isinstance(found, str):
+        # `inspect` leaves a config there without the weights.
+        if isinstance(found, str) and (not levels_up or any(Path(found).parent.glob("*.safetensors"))):
             return Path(found).parent if levels_up else Path(found)
     return None
 
@@ -113,6 +117,9 @@ def download(text: str) -> Path:
         return remote
     address, names = Address.parse(text), [*remote.members.weights, *remote.members.side_files]
     with about(text):
+        if remote.named and not remote.named.endswith((".gguf", ".safetensors")):
+            with remote.open(remote.named) as (stream, _):
+                kind_of_head(stream.read(HEAD_BYTES))
         # By the revision's name, so that the cache can find it again offline.
         return _download(remote.repo, address.revision, remote.folder, names) / (remote.named or "")
 

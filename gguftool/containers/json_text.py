@@ -8,9 +8,15 @@ from gguftool.errors import GGUFToolError
 
 def parse_json(text: str) -> Any:
     try:
-        return json.loads(text)
+        parsed = json.loads(text)
+        # An escape can spell half of a surrogate pair, which no output could hold.
+        if "\\ud" in text or "\\uD" in text:
+            json.dumps(parsed, ensure_ascii=False).encode()
+    except UnicodeEncodeError:
+        raise GGUFToolError("not UTF-8 text") from None
     except (ValueError, RecursionError) as error:
         raise GGUFToolError(f"not valid JSON: {error}") from None
+    return parsed
 
 
 def parse_object(text: str) -> dict[str, Any]:
@@ -21,6 +27,9 @@ def parse_object(text: str) -> dict[str, Any]:
 
 
 def json_bytes(content: object, indent: int | None = 2) -> bytes:
-    # A lone surrogate, which UTF-8 cannot hold, comes out as its JSON escape.
     text = json.dumps(content, indent=indent, ensure_ascii=False, separators=None if indent else (",", ":"))
-    return text.encode("utf-8", "backslashreplace")
+    try:
+        return text.encode()
+    except UnicodeEncodeError as error:
+        near = text[max(0, error.start - 20) : error.end + 20]
+        raise GGUFToolError(f"JSON cannot hold a name or token that is not UTF-8 text: {near!a}") from None

@@ -12,10 +12,14 @@ from gguftool.core import Model, Tensor
 from gguftool.errors import GGUFToolError
 from gguftool.metadata import LENGTH
 
+CARRIED_PREFIX = "safetensors."
+"""In a GGUF, before each key of a safetensors file's metadata: a bare one could be taken for a setting."""
+
 
 def safetensors_files(model: Model, path: Path) -> list[OutputFile]:
-    """The tensors under their own names. Of a GGUF's metadata, which is typed, the format can hold nothing."""
-    texts = {key: value.data for key, value in model.metadata.items()} if model.naming == "checkpoint" else {}
+    """The tensors under their own names. Of a GGUF's metadata, only what came from safetensors goes back into it."""
+    prefix = CARRIED_PREFIX if model.naming == "gguf" else ""
+    texts = {key.removeprefix(prefix): value.data for key, value in model.metadata.items() if key.startswith(prefix)}
     return [safetensors_file(model.tensors, texts, path)]
 
 

@@ -107,6 +107,8 @@ GEMMA3 = replace(
     rope=Rope(("linear", "dynamic"), theta=1e6),
     more_metadata=_local_layers_to_gguf,
     more_config=_local_layers_to_config,
+    caveats=lambda config: ["The vision tower is left out: this is the text model."] * ("text_config" in config),
     layer=_gemma3_layer,
+    buffers=rf"{GEMMA2.buffers}|(model\.)?(vision_tower|multi_modal_projector)\..*",
     renames={r"^language_model\.|(?<=^model\.)language_model\.": "", **GEMMA2.renames},
 )

@@ -127,7 +127,7 @@ def _with_case(vocabulary: Vocabulary, lowercases: object, strips_accents: objec
 
 
 def _from_sentencepiece_model(content: bytes, size: int) -> Vocabulary:
-    from google.protobuf.message import DecodeError
+    from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
     from sentencepiece import sentencepiece_model_pb2
 
     try:

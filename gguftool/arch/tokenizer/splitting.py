@@ -98,7 +98,7 @@ def _patterns(step: dict[str, Any]) -> list[str]:
         case {"type": "Digits"}:
             return [_DIGIT if step.get("individual_digits") else _DIGIT + "+"]
         # Keeping only the matches is the same as cutting at them, since these patterns match all text.
-        case {"type": "Split", "pattern": {"Regex": str(pattern)}} if (step["behavior"], step.get("invert")) in (
+        case {"type": "Split", "pattern": {"Regex": str(pattern)}} if (step["behavior"], bool(step.get("invert"))) in (
             ("Isolated", False),
             ("Removed", True),
         ):

@@ -8,7 +8,6 @@ from typing import Any
 from gguftool.arch.tokenizer import splitting
 from gguftool.arch.tokenizer.vocabulary import BYTE_PAIR, ROLES, SENTENCEPIECE, SPACE, WORDPIECE, TokenType, Vocabulary
 from gguftool.containers.json_text import json_bytes
-from gguftool.errors import GGUFToolError
 
 _ADDED = (TokenType.UNKNOWN, TokenType.CONTROL, TokenType.USER_DEFINED)
 
@@ -55,10 +54,6 @@ def _spelled(vocabulary: Vocabulary) -> list[str]:
     while end - 1 not in vocabulary.special_ids.values() and end and vocabulary.tokens[end - 1] == f"[PAD{end - 1}]":
         end -= 1
     tokens = vocabulary.tokens[:end]
-    try:
-        "".join(tokens).encode()
-    except UnicodeEncodeError:
-        raise GGUFToolError("some of its tokens are not UTF-8 text, which tokenizer.json cannot hold") from None
     if vocabulary.kind != WORDPIECE:
         return tokens
     pieces = zip(tokens, vocabulary.types, strict=False)
@@ -151,7 +146,10 @@ def _settings(vocabulary: Vocabulary, special: Mapping[str, str]) -> dict[str, A
     """The generic class takes tokenizer.json as it is; the classes of particular models rebuild parts of it."""
     settings: dict[str, Any] = {"tokenizer_class": "PreTrainedTokenizerFast", "clean_up_tokenization_spaces": False}
     is_bert = vocabulary.kind == WORDPIECE
-    settings |= {f"{'cls' if is_bert and role == 'bos' else role}_token": token for role, token in special.items()}
+    for role, token in special.items():
+        # Naming an ordinary token here would make transformers cut it out of every word.
+        if vocabulary.types[vocabulary.special_ids[role]] != TokenType.NORMAL:
+            settings[f"{'cls' if is_bert and role == 'bos' else role}_token"] = token
     settings["model_input_names"] = ["input_ids", *["token_type_ids"] * is_bert, "attention_mask"]
     templates = vocabulary.chat_templates
     if templates:
