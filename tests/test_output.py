@@ -94,6 +94,16 @@ def test_a_run_leaves_a_concurrent_one_alone(source):
     assert not list(source.parent.glob(".*"))
 
 
+def test_a_disk_without_locks_is_written_to_but_not_swept(source, monkeypatch):
+    def unavailable(*_):
+        raise OSError(errno.ENOLCK, "No locks available")
+
+    monkeypatch.setattr("filelock.FileLock.acquire", unavailable)
+    (source.parent / ".gguftool-other.partial/new").mkdir(parents=True)
+    assert gguftool.inspect(edit(source).files[0].path).name == "new"
+    assert [path.name for path in source.parent.glob(".*")] == [".gguftool-other.partial"]
+
+
 @pytest.mark.parametrize("failing", [(output, "_write_at"), (os, "fsync")], ids=["write", "sync"])
 def test_a_full_disk_leaves_the_folder_as_it_was(source, monkeypatch, failing):
     def full(*_):

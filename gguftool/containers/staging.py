@@ -82,19 +82,30 @@ def _folder(path: Path) -> Iterator[None]:
 def _workspace(folder: Path) -> Iterator[Path]:
     # `new` is made under the lock, so a run that has only just made its folder is not taken for dead.
     for new in folder.glob(f"{_PREFIX}*{_SUFFIX}/new"):
-        with suppress(OSError):  # which a lock that is held raises too
-            lock = FileLock(new.parent / "lock", blocking=False)
-            lock.acquire()
-            lock.release()  # Windows cannot remove a file that is open
+        with _locked(new.parent) as abandoned:
+            pass  # Windows cannot remove a lock that is open
+        if abandoned:
             _discard(new.parent)
     workspace = Path(tempfile.mkdtemp(_SUFFIX, _PREFIX, folder))
     try:
-        with FileLock(workspace / "lock"):
+        with _locked(workspace):
             (workspace / "old").mkdir()
             (workspace / "new").mkdir()
             yield workspace
     finally:
         _discard(workspace)
+
+
+@contextmanager
+def _locked(workspace: Path) -> Iterator[bool]:
+    """Whether the lock was had. On a network disk without locks, runs still write, and none clears another's files."""
+    lock = FileLock(workspace / "lock", blocking=False)
+    with suppress(OSError, NotImplementedError):
+        lock.acquire()
+    try:
+        yield lock.is_locked
+    finally:
+        lock.release()
 
 
 def _discard(workspace: Path) -> None:
