@@ -41,9 +41,10 @@ def test_our_shards_are_llama_gguf_splits_byte_for_byte(model, tmp_path):
 
 def test_llama_cpp_runs_and_merges_our_shards(model, tmp_path):
     def generated(path):
-        return peers.run(
-            "llama-completion", "-m", path, "-p", "w1", "-n", 8, "--temp", 0, "-t", 1, "--no-warmup"
-        ).stdout
+        # Not llama-completion, whose logging thread may drop the end of its output.
+        text = peers.run("llama-simple", "-m", path, "-n", 6, "w1").stdout
+        assert text.strip().partition("w1")[2]
+        return text
 
     files = gguftool.split(model, split_max_size="400k").files
     assert [file.path.name for file in files] == shard_names("m", len(files))
