@@ -49,6 +49,8 @@ class Hints:
     """One positive weight per column, averaging 1."""
     peak: float | None = None
     """The largest magnitude under one global scale, for a codec that `needs_peak`."""
+    guessed: bool = False
+    """Whether the importance is a guess rather than a measurement, and so worth less searching."""
 
 
 class Codec:
@@ -172,6 +174,8 @@ class Step:
     importance: Importance | None = None
     peak_group: str | None = None
     """Tensors that name the same group share one global scale."""
+    guessed: bool = False
+    """Whether the importance was guessed from the weights. Fast effort does without a guess."""
 
 
 @dataclass(frozen=True, eq=False)

@@ -38,6 +38,7 @@ def recode(
     effort: Effort = Effort.NORMAL,
     importance: Importance | None = None,
     peaks: Floats | None = None,
+    guessed: bool = False,
 ) -> Tensor:
     """Copy if the codec is unchanged, move codes and scales if it holds them exactly, else decode and encode.
 
@@ -49,14 +50,14 @@ def recode(
     rows, width = codec.rows_of(tensor.shape)
     if width == tensor.width and (move := codec.adopt(tensor.codec)):
         return Tensor(tensor.shape, codec, lambda lo, hi: move(tensor.read(lo, hi)), tensor.origin)
-    if importance is not None and width != tensor.shape[-1]:
+    if (width,) != tensor.shape[-1:] or (guessed and effort is Effort.FAST):
         importance = None
     height = rows if importance is None and peaks is None else rows // max(1, tensor.matrices)
 
     @lru_cache(maxsize=1)
     def hints(matrix: int) -> Hints:
         weights = None if importance is None else normalized(importance(matrix))
-        return Hints(effort, weights, None if peaks is None else float(peaks[matrix]))
+        return Hints(effort, weights, None if peaks is None else float(peaks[matrix]), guessed)
 
     def read(lo: int, hi: int) -> Parts:
         values = views.flat_values(tensor, lo * width, hi * width).reshape(hi - lo, width)
@@ -111,7 +112,9 @@ def apply_plans(plans: Sequence[Plan], effort: Effort, executor: Executor) -> li
         for name, tensor in plan.model.tensors.items():
             step = plan.steps[name]
             with about(name):
-                tensors[name] = recode(sources[tensor], step.codec, effort, step.importance, peaks.get(name))
+                tensors[name] = recode(
+                    sources[tensor], step.codec, effort, step.importance, peaks.get(name), step.guessed
+                )
         models.append(replace(plan.model, tensors=tensors))
     return models
 

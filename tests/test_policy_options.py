@@ -186,7 +186,7 @@ def test_imatrix_coverage_is_reported_and_can_be_narrowed(tmp_path):
 
     def covered(**options):
         steps = plan_for(MODEL, "q4_k_m", imatrix=path, **options).steps
-        return {name.split(".")[2] for name, step in steps.items() if step.importance is not None}
+        return {name.split(".")[2] for name, step in steps.items() if step.importance and not step.guessed}
 
     assert covered(include_weights=["attn_q", "ffn_down"]) == {"attn_q", "ffn_down"}
     assert covered(exclude_weights="attn") == {"ffn_gate", "ffn_up", "ffn_down"}

@@ -105,7 +105,7 @@ def global_scale(peak: float) -> float:
     return float(np.float32(max(peak / _NVFP4_LARGEST, 2.0**-100))) if peak else 1.0
 
 
-_PLAIN = Search(0, 0.0, 0.0, emphasis=0.25)
+_PLAIN = Search(0, 0.0, 0.0)
 
 MXFP4 = MXFP4Blocks(
     "mxfp4", 39, 32, Layout(e="u1", qs="16u1"), [("qs", 4, 16)],

@@ -20,9 +20,9 @@ from gguftool.formats.scalar import ScalarBlocks, ScalarCodec
 CODES, SCALES, ZEROS = "codes", "scales", "zeros"
 
 _SEARCHES = {
-    (4, False): Search(10, 0.49, 2.2),
-    (4, True): Search(12, 0.4, 1.0),
-    (8, False): Search(3, 0.4, 1.0),
+    (4, False): Search(7, 0.49, 2.8),
+    (4, True): Search(12, 0.2, 2.4),
+    (8, False): Search(2, 0.2, 3.0),
     (8, True): Search(3, 0.4, 1.0),
 }
 

@@ -70,27 +70,27 @@ def _six_bit_pairs() -> list[Slot]:
 Q2_K = TwoLevel(
     "q2_k", 10, Layout(scales="16u1", qs="64u1", d="f2", dmin="f2"),
     [("qs", 2, 32)], [("scales", 4, 16)],
-    Quantizer(16, range(4), Search(8, 0.2, 0.7), TwoLevelScale(16, 0, 15), NEGATIVE_OFFSET),
+    Quantizer(16, range(4), Search(8, 0.3, 1.1), TwoLevelScale(16, 0, 15), NEGATIVE_OFFSET),
 )  # fmt: skip
 Q3_K = TwoLevel(
     "q3_k", 11, Layout(hmask="32u1", qs="64u1", scales_low="8u1", scales_high="4u1", d="f2"),
     [("qs", 2, 32), ("hmask", 1, 32)], [("scales_low", 4, 8), ("scales_high", 2, 4)],
-    Quantizer(16, range(-4, 4), Search(5, 1.0, 0.8), TwoLevelScale(16, -32, 31)),
+    Quantizer(16, range(-4, 4), Search(7, 1.4, 3.5), TwoLevelScale(16, -32, 31)),
 )  # fmt: skip
 Q4_K = TwoLevel(
     "q4_k", 12, Layout(d="f2", dmin="f2", scales="12u1", qs="128u1"),
     [("qs", 4, 32)], _six_bit_pairs,
-    Quantizer(32, range(16), Search(12, 0.6, 0.7), TwoLevelScale(8, 0, 63), NEGATIVE_OFFSET),
+    Quantizer(32, range(16), Search(16, 1.0, 0.9), TwoLevelScale(8, 0, 63), NEGATIVE_OFFSET),
 )  # fmt: skip
 Q5_K = TwoLevel(
     "q5_k", 13, Layout(d="f2", dmin="f2", scales="12u1", qh="32u1", qs="128u1"),
     [("qs", 4, 32), ("qh", 1, 32)], _six_bit_pairs,
-    Quantizer(32, range(32), Search(12, 0.9, 0.6), TwoLevelScale(8, 0, 63), NEGATIVE_OFFSET),
+    Quantizer(32, range(32), Search(14, 1.35, 0.9), TwoLevelScale(8, 0, 63), NEGATIVE_OFFSET),
 )  # fmt: skip
 Q6_K = TwoLevel(
     "q6_k", 14, Layout(ql="128u1", qh="64u1", scales="16i1", d="f2"),
     [("ql", 4, 64), ("qh", 2, 32)], [("scales", 8, 16)],
-    Quantizer(16, range(-32, 32), Search(10, 5.0, 0.5), TwoLevelScale(16, -128, 127)),
+    Quantizer(16, range(-32, 32), Search(10, 8.0, 1.5), TwoLevelScale(16, -128, 127)),
 )  # fmt: skip
 IQ4_XS = TwoLevel(
     "iq4_xs", 23, Layout(d="f2", scales_high="u2", scales_low="4u1", qs="128u1"),

@@ -50,22 +50,22 @@ _ON_GRID = (-4, -6, -7, -5)
 
 Q4_0 = Legacy(
     "q4_0", 2, 32, Layout(d="f2", qs="16u1"), [("qs", 4, 16)],
-    Quantizer(32, range(-8, 8), Search(8, 1.0, 1.0, also=_ON_GRID)), "q8_0",
+    Quantizer(32, range(-8, 8), Search(4, 0.7, 2.5, also=_ON_GRID)), "q8_0",
 )  # fmt: skip
 Q4_1 = Legacy(
     "q4_1", 3, 32, Layout(d="f2", m="f2", qs="16u1"), [("qs", 4, 16)],
-    Quantizer(32, range(16), Search(12, 0.6, 0.7), offset=FREE_OFFSET), "q8_1",
+    Quantizer(32, range(16), Search(10, 0.7, 0.8), offset=FREE_OFFSET), "q8_1",
 )  # fmt: skip
 Q5_0 = Legacy(
     "q5_0", 6, 32, Layout(d="f2", qh="4u1", qs="16u1"), [("qs", 4, 16), ("qh", 1, 1)],
-    Quantizer(32, range(-16, 16), Search(10, 2.0, 0.8, also=(-14,))), "q8_0",
+    Quantizer(32, range(-16, 16), Search(8, 3.5, 2.5)), "q8_0",
 )  # fmt: skip
 Q5_1 = Legacy(
     "q5_1", 7, 32, Layout(d="f2", m="f2", qh="4u1", qs="16u1"), [("qs", 4, 16), ("qh", 1, 1)],
-    Quantizer(32, range(32), Search(12, 0.9, 0.6), offset=FREE_OFFSET), "q8_1",
+    Quantizer(32, range(32), Search(10, 1.2, 0.75), offset=FREE_OFFSET), "q8_1",
 )  # fmt: skip
 
-_INT8 = Quantizer(32, range(-128, 128), Search(3, 3.0, 0.0), signed=False)
+_INT8 = Quantizer(32, range(-128, 128), Search(2, 8.0, 0.0), signed=False)
 Q8_0 = Legacy("q8_0", 8, 32, Layout(d="f2", qs="32i1"), [("qs", 8, 32)], _INT8, "q8_0")
 Q8_1 = WithSums("q8_1", 9, 32, Layout(d="f2", d_sum="f2", qs="32i1"), [("qs", 8, 32)], _INT8, "q8_1")
 Q8_K = WithSums(
@@ -74,7 +74,7 @@ Q8_K = WithSums(
 )  # fmt: skip
 
 IQ4_LEVELS = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
-IQ4_SEARCH = Search(6, 24.0, 20.0, both_ends=True)
+IQ4_SEARCH = Search(4, 40.0, 32.0, both_ends=True)
 IQ4_NL = ScalarBlocks(
     "iq4_nl", 20, 32, Layout(d="f2", qs="16u1"), [("qs", 4, 16)], Quantizer(32, IQ4_LEVELS, IQ4_SEARCH), "q8_0"
 )

@@ -7,12 +7,15 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from typing import NamedTuple
 
 from gguftool.core import Bytes, Effort, Floats, Hints
 from gguftool.formats import kernels
 from gguftool.formats.rule import NO_OFFSET, Rule
+
+_CANDIDATES = {Effort.FAST: 0.25, Effort.NORMAL: 1, Effort.MAX: 5}
+_REFINEMENTS = {Effort.FAST: 0, Effort.NORMAL: 1, Effort.MAX: 3}
 
 
 class Scales(NamedTuple):
@@ -56,8 +59,6 @@ class Search:
     """Further levels to send the extreme value to."""
     both_ends: bool = False
     """Try the highest level as well as the lowest."""
-    emphasis: float = 1.0
-    emphasis_with_importance: float = 0.25
 
 
 @dataclass(frozen=True)
@@ -74,7 +75,11 @@ class Quantizer:
 
     def choose(self, values: Floats, hints: Hints) -> Scales:
         rule = self._rule(self.group or values.shape[1], hints)
-        found, units = kernels.search.search(values, hints.importance, rule, self._targets[hints.effort], self._table)
+        # Measured importance rests on a few columns, and each further candidate is a new chance to hit those exactly.
+        measured = hints.importance is not None and not hints.guessed
+        count = math.ceil(self.search.candidates * _CANDIDATES[hints.effort] * (2 if measured else 1))
+        targets = _targets(self.search, count, rule.lowest, rule.highest, self.offset != NO_OFFSET)
+        found, units = kernels.search.search(values, hints.importance, rule, targets, self._table)
         return Scales(found[0], None if self.offset == NO_OFFSET else found[1], units if rule.groups > 1 else None)
 
     def round(self, values: Floats, scales: Scales, zeros: Floats | None = None, ties_away: bool = False) -> Bytes:
@@ -110,29 +115,8 @@ class Quantizer:
         levels, codes = np.unique(self._levels, return_index=True)
         return np.array([levels, (levels + np.roll(levels, 1)) / 2, codes], np.float32)
 
-    @cached_property
-    def _targets(self) -> dict[Effort, Floats]:
-        count = self.search.candidates
-        counts = {Effort.FAST: math.ceil(count / 4), Effort.NORMAL: count, Effort.MAX: 5 * count}
-        return {effort: self._spread_targets(count) for effort, count in counts.items()}
-
-    def _spread_targets(self, count: int) -> Floats:
-        """For each candidate, the levels where the range's low and high end land. The first is the plain one."""
-        import numpy as np
-
-        search, lowest, highest = self.search, self._lowest, max(self.levels)
-        if self.offset == NO_OFFSET:
-            stretches = (np.arange(count) + 0.5) / max(count, 1) * (search.inward + search.outward) - search.inward
-            ends = [lowest, *search.also, *lowest - stretches]
-            ends += [highest, *highest + stretches] if search.both_ends else []
-            return np.array([(end, 0) for end in ends], np.float32)
-        # Steps of the plastic number's powers fill a square evenly for any count.
-        square = (0.5 + np.arange(count)[:, None] * [0.7548776662, 0.5698402910]) % 1
-        pairs = [(0, 0), *square * (search.inward + search.outward) - search.inward]
-        return np.array([(lowest - low, highest + high) for low, high in pairs], np.float32)
-
     def _rule(self, group: int, hints: Hints) -> Rule:
-        search, storage = self.search, self.storage
+        storage = self.storage
         two_level = storage if isinstance(storage, TwoLevelScale) else TwoLevelScale(1, 1, 1)
         floats = storage if isinstance(storage, FloatScale) else FloatScale(neighbours=2)
         return Rule(
@@ -148,9 +132,25 @@ class Quantizer:
             precision=2.0 ** (1 - floats.significant_bits),
             smallest=floats.smallest,
             largest=floats.largest,
-            emphasis=search.emphasis if hints.importance is None else search.emphasis_with_importance,
             refit=two_level.groups > 1 or not floats.neighbours,
-            refinements={Effort.FAST: 0, Effort.NORMAL: 1, Effort.MAX: 3}[hints.effort],
+            refinements=_REFINEMENTS[hints.effort],
             neighbours=floats.neighbours,
             unit_trials=4 if hints.effort is Effort.MAX and two_level.groups > 1 else 1,
         )
+
+
+@cache
+def _targets(search: Search, count: int, lowest: float, highest: float, with_offset: bool) -> Floats:
+    """For each candidate, the levels where the range's low and high end land. The first is the plain one."""
+    import numpy as np
+
+    reach = search.inward + search.outward
+    if not with_offset:
+        stretches = (np.arange(count) + 0.5) / max(count, 1) * reach - search.inward
+        ends = [lowest, *search.also, *lowest - stretches]
+        ends += [highest, *highest + stretches] if search.both_ends else []
+        return np.array([(end, 0) for end in ends], np.float32)
+    # Steps of the plastic number's powers fill a square evenly for any count.
+    square = (0.5 + np.arange(count)[:, None] * [0.7548776662, 0.5698402910]) % 1
+    pairs = [(0, 0), *square * reach - search.inward]
+    return np.array([(lowest - low, highest + high) for low, high in pairs], np.float32)

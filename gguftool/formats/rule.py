@@ -25,8 +25,6 @@ class Rule(NamedTuple):
     """A float scale's spacing, as a share of the power of two below it."""
     smallest: float
     largest: float
-    emphasis: float
-    """A weight's error counts 1 + emphasis · x² / (its group's mean x²) times."""
     refit: bool
     refinements: int
     neighbours: int

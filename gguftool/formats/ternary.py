@@ -29,17 +29,17 @@ class Base3(ScalarBlocks):
 
 
 # The plain candidate is exact on ternary weights; the others clip, which ordinary weights need.
-_TERNARY = Quantizer(256, range(-1, 2), Search(4, 0.0, 3.2, emphasis=0.0), signed=False)
+_TERNARY = Quantizer(256, range(-1, 2), Search(4, 0.0, 5.0), signed=False)
 
 TQ1_0 = Base3("tq1_0", 34, 256, Layout(qs="48u1", qh="4u1", d="f2"), [], _TERNARY, "q8_k")
 TQ2_0 = ScalarBlocks("tq2_0", 35, 256, Layout(qs="64u1", d="f2"), [("qs", 2, 32)], _TERNARY, "q8_k")
 Q1_0 = ScalarBlocks(
     "q1_0", 41, 128, Layout(d="f2", qs="16u1"), [("qs", 1, 1)],
-    Quantizer(128, (-1, 1), Search(0, 0.0, 0.0, emphasis=0.0, emphasis_with_importance=0.0), signed=False), "q8_0",
+    Quantizer(128, (-1, 1), Search(0, 0.0, 0.0), signed=False), "q8_0",
 )  # fmt: skip
 Q2_0 = ScalarBlocks(
     "q2_0", 42, 64, Layout(d="f2", qs="16u1"), [("qs", 2, 1)],
-    Quantizer(64, range(-1, 3), Search(4, 0.0, 1.6, both_ends=True)), "q8_0",
+    Quantizer(64, range(-1, 3), Search(3, 0.0, 3.5, both_ends=True)), "q8_0",
 )  # fmt: skip
 
 CODECS = (TQ1_0, TQ2_0, Q1_0, Q2_0)

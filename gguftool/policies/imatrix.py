@@ -11,6 +11,7 @@ from pathlib import Path, PureWindowsPath
 from typing import BinaryIO
 
 import numpy as np
+from numpy.typing import NDArray
 
 from gguftool import views
 from gguftool.containers.gguf_header import MAGIC
@@ -80,7 +81,10 @@ def _read_gguf(path: Path) -> Imatrix:
         if counts is None or not counts.size or not sums.size or sums.size % counts.size:
             raise GGUFToolError(f"{path}: the sums for {name} have no matching counts")
         entries[name] = Entry(sums, counts.values(0, counts.rows).reshape(-1))
-    return Imatrix(path, entries, (model.get("imatrix.datasets") or [""])[0], model.get("imatrix.chunk_count", 0))
+    match model.get("imatrix.datasets") or [""], model.get("imatrix.chunk_count", 0):
+        case [str(dataset), *_], int(chunks):
+            return Imatrix(path, entries, dataset, chunks)
+    raise GGUFToolError(f"{path}: imatrix.datasets must be strings, and imatrix.chunk_count an integer")
 
 
 def _read_dat(path: Path, file: BinaryIO) -> Imatrix:
@@ -112,6 +116,24 @@ def _read_dat(path: Path, file: BinaryIO) -> Imatrix:
         return Imatrix(path, entries)
     chunks = max(0, number())
     return Imatrix(path, entries, to_text(take(number())), chunks)
+
+
+def imatrix_model(
+    sums: Mapping[str, tuple[NDArray[np.float64], NDArray[np.float64]]], dataset: str, chunks: int, chunk_size: int
+) -> Model:
+    """What an imatrix file holds. Each weight has its sums of squares and its counts, with a row for each expert."""
+    tensors = {
+        name + suffix: views.constant(array.astype(np.float32), F32)
+        for name in sorted(sums)
+        for suffix, array in zip((_SUMS, _COUNTS), sums[name], strict=True)
+    }
+    metadata = {
+        "general.type": Value.of(ValueType.STRING, "imatrix"),
+        "imatrix.datasets": Value.array(ValueType.STRING, [dataset]),
+        "imatrix.chunk_count": Value.of(ValueType.U32, chunks),
+        "imatrix.chunk_size": Value.of(ValueType.U32, chunk_size),
+    }
+    return Model(tensors, metadata)
 
 
 def selected(imatrix: Imatrix, options: PolicyOptions) -> Imatrix:

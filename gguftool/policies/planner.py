@@ -45,6 +45,9 @@ def make_plan(model: Model, policy: str | os.PathLike[str] | Policy | None, opti
         notes += coverage
         added = imatrix.metadata()
     _check_importance(model, steps, policy, options)
+    from gguftool.policies.importance import with_guessed_importance
+
+    steps = with_guessed_importance(model, steps)
 
     notes += remarks(model, steps, policy, options)
     notes += policy.review(model, steps, options) if policy.review else []

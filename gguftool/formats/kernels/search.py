@@ -33,7 +33,7 @@ from gguftool.formats.kernels.lanes import (
     transpose_tile,
     where,
 )
-from gguftool.formats.kernels.rounding import LEVELS, UNUSED, nearest_entry
+from gguftool.formats.kernels.rounding import LEVELS, nearest_entry
 from gguftool.formats.rule import FREE_OFFSET, NEGATIVE_OFFSET, NO_OFFSET, ZERO_POINT, Rule
 
 Starts = NDArray[np.int64]
@@ -47,8 +47,8 @@ def search(
     found = np.empty((2, values.size // length, rule.groups), np.float32)
     units = np.empty(found.shape[:2], np.float32)
     starts, scratch = _workspace(2 * length + 6 * rule.groups)
-    given = UNUSED if importance is None else importance
-    search_blocks(values.reshape(-1), given, rule, targets, table, starts, scratch, found, units)
+    weights = np.ones(length, np.float32) if importance is None else importance
+    search_blocks(values.reshape(-1), weights, rule, targets, table, starts, scratch, found, units)
     return found.reshape(2, -1), units
 
 
@@ -78,16 +78,15 @@ def load_tile(source: Floats, first: int, length: int, starts: Starts, tile: Flo
 
 
 @helper
-def survey(x: Floats, start: int, end: int) -> tuple[Lanes, Lanes, Lanes, Lanes]:
-    """A group's least and greatest values, the first of the largest magnitude, and its sum of squares."""
+def survey(x: Floats, start: int, end: int) -> tuple[Lanes, Lanes, Lanes]:
+    """A group's least and greatest values, and the first of the largest magnitude."""
     least = greatest = load(x, start)
-    extreme = largest = squares = splat(0)
+    extreme = largest = splat(0)
     for at in range(start, end, LANES):
         value = load(x, at)
         least, greatest = minimum(value, least), maximum(value, greatest)
         extreme, largest = where(abs(value) > largest, value, extreme), maximum(abs(value), largest)
-        squares = fma(value, value, squares)
-    return least, greatest, extreme, squares
+    return least, greatest, extreme
 
 
 @kernel
@@ -96,7 +95,7 @@ def survey_groups(values: Floats, group: int, starts: Starts, x: Floats, found: 
     padded = len(found) // 3
     for first in range(0, padded, LANES):
         load_tile(values, first, group, starts, x)
-        least, greatest, extreme, _ = survey(x, 0, group * LANES)
+        least, greatest, extreme = survey(x, 0, group * LANES)
         store(found, first, least)
         store(found, padded + first, greatest)
         store(found, 2 * padded + first, extreme)
@@ -123,14 +122,11 @@ def residual_sums(
 
 
 @helper
-def weigh(x: Floats, w: Floats, start: int, end: int, boost: Lanes, given: bool, centred: bool) -> tuple[Lanes, ...]:
-    """Multiply each importance by 1 + boost·x². Return Σw, the weighted mean (0 unless centred), and Σw(x - mean)²."""
+def moments(x: Floats, w: Floats, start: int, end: int, centred: bool) -> tuple[Lanes, Lanes, Lanes]:
+    """Σw, the weighted mean (0 unless centred), and Σw(x - mean)²."""
     sum_w = sum_wx = spread = splat(0)
-    for at in range(start, end, LANES):
-        value = load(x, at)
-        weight = fma(value * boost, value, 1) * (load(w, at) if given else splat(1))
-        store(w, at, weight)
-        sum_w, sum_wx = sum_w + weight, fma(weight, value, sum_wx)
+    for at in range(start, end if centred else start, LANES):
+        sum_w, sum_wx = sum_w + load(w, at), fma(load(w, at), load(x, at), sum_wx)
     mean = sum_wx / sum_w if centred else splat(0)
     for at in range(start, end, LANES):
         deviation = load(x, at) - mean
@@ -149,14 +145,13 @@ def pinned_limit(least: Lanes, greatest: Lanes, zero: Lanes, lowest: Lanes, high
 
 @helper
 def fit_group(
-    x: Floats, w: Floats, start: int, end: int, rule: Rule, targets: Floats, table: Floats, given: bool
+    x: Floats, w: Floats, start: int, end: int, rule: Rule, targets: Floats, table: Floats
 ) -> tuple[Lanes, Lanes, Lanes]:
     """The best scale, offset and limit on the scale. For a zero point, the offset is that integer."""
     lowest, highest = splat(rule.lowest), splat(rule.highest)
     centred = rule.offset in (FREE_OFFSET, NEGATIVE_OFFSET)
-    least, greatest, extreme, squares = survey(x, start, end)
-    boost = where(squares > 1e-30, rule.emphasis * rule.group / squares, 0)
-    sum_w, mean_x, xx = weigh(x, w, start, end, boost, given, centred)
+    least, greatest, extreme = survey(x, start, end)
+    sum_w, mean_x, xx = moments(x, w, start, end, centred)
     per_weight = 1 / sum_w if centred else splat(0)
 
     if rule.offset in (NEGATIVE_OFFSET, ZERO_POINT):
@@ -285,13 +280,14 @@ def search_blocks(
     blocks = len(values) // length
     for first in range(0, blocks, LANES):
         load_tile(values, first, length, starts, x)
-        if len(importance):
+        # Where a tile holds whole rows, every tile has the same importance.
+        if first == 0 or tile % len(importance):
             load_tile(importance, first, length, starts, w)
 
         widest = deepest = splat(0)
         for group in range(rule.groups):
             start = group * stride
-            scale, offset, limit = fit_group(x, w, start, start + stride, rule, targets, table, len(importance) > 0)
+            scale, offset, limit = fit_group(x, w, start, start + stride, rule, targets, table)
             if not rule.neighbours:
                 step = spacing(scale, rule.precision, rule.smallest)
                 scale = copysign(minimum(rint(abs(scale) / step), floor(limit / step)) * step, scale)

@@ -1,0 +1,100 @@
+"""Guess, from the weights alone, which columns meet large activations, for tensors that no imatrix covers.
+
+A matrix that follows a norm sees the residual stream times that norm's gain, and the stream's loud channels are
+already loud in the embedding. Training also keeps a column small where its input is large. On SmolLM2-135M and GPT-2,
+these three signs together take 20 to 30% off the KL divergence of the 3- to 5-bit types.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import cache, partial
+
+import numpy as np
+
+from gguftool import views
+from gguftool.core import Floats, Model, Step, Tensor
+from gguftool.policies.tensors import OUTPUT
+
+_EMBEDDING = "token_embd.weight"
+_AFTER_A_NORM = re.compile(r"(blk\.\d+\.(?:attn(?=_(?:q|k|v|qkv|q_a|kv_a_mqa)\.)|ffn(?=_(?:up|gate)[._])))")
+_SAMPLE_ROWS = 128
+# A guess may be wrong, so it is flattened until its groups lie this close to even weights, by mean cosine.
+# At 0.88 every type's unweighted squared error stays below ggml's; 0.8 would gain 2% more and lose that margin.
+_LEAST_COSINE = 0.88
+_FLOORS = 2.0 ** np.arange(-4, 24, 0.5)
+_GROUP = 32
+
+
+def with_guessed_importance(model: Model, steps: Mapping[str, Step]) -> dict[str, Step]:
+    """The steps, with a guess for each matrix that will be quantized and has no importance. Nothing is read yet."""
+
+    @cache
+    def stream_energy() -> Floats:
+        embedding = model.tensors[_EMBEDDING]
+        spread = np.linspace(0, embedding.rows - 1, min(embedding.rows, 4 * _SAMPLE_ROWS)).astype(int)
+        return _column_energy(views.take(embedding, spread), 0, len(spread))
+
+    def guess(name: str, matrix: int) -> Floats:
+        tensor, norm = model.tensors[name], _norm_before(model, name)
+        with np.errstate(all="ignore"):
+            if norm == "output_norm":
+                return _flattened(_squares(model, f"{norm}.weight") + _squares(model, f"{norm}.bias"))
+            height = tensor.shape[-2]
+            own = _column_energy(tensor, matrix * height, matrix * height + min(height, _SAMPLE_ROWS))
+            loudness = np.ones_like(own)
+            if norm:
+                loudness = _squares(model, f"{norm}.weight") * stream_energy() + _squares(model, f"{norm}.bias")
+            return _flattened(loudness / np.maximum(own, 1 / 16))
+
+    guessed = dict(steps)
+    for name, step in steps.items():
+        tensor = model.tensors[name]
+        # A lookup table's columns meet no activations; under one bit's single scale, even weights are the optimum.
+        multiplies = len(tensor.shape) > 1 and ("embd" not in name or _norm_before(model, name))
+        if step.importance is None and step.codec.kind == "quantized" and step.codec.name != "q1_0" and multiplies:
+            guessed[name] = replace(step, importance=partial(guess, name), guessed=True)
+    return guessed
+
+
+def _norm_before(model: Model, name: str) -> str | None:
+    """The stem of the norm whose output the matrix multiplies, if the model has all that a guess from it needs."""
+    if name == (OUTPUT if OUTPUT in model.tensors else _EMBEDDING):
+        stem = "output_norm"
+    elif match := _AFTER_A_NORM.match(name):
+        stem = f"{match[1]}_norm"
+    else:
+        return None
+    columns = model.tensors[name].shape[-1:]
+    gain, embedding = model.tensors.get(f"{stem}.weight"), model.tensors.get(_EMBEDDING)
+    vectors = [vector for vector in (gain, model.tensors.get(f"{stem}.bias")) if vector]
+    if not (gain and embedding and embedding.size and embedding.shape[1:] == columns and embedding.codec.can_decode):
+        return None
+    return stem if all(vector.shape == columns and vector.codec.can_decode for vector in vectors) else None
+
+
+def _squares(model: Model, name: str) -> Floats:
+    vector = model.tensors.get(name)
+    return np.square(vector.values(0, vector.rows)).reshape(-1) if vector else np.zeros(1, np.float32)
+
+
+def _column_energy(tensor: Tensor, lo: int, hi: int) -> Floats:
+    """Each column's mean square over some rows, relative to the mean of all."""
+    values = tensor.values(lo, hi)
+    # Summed row by row, so that the result is the same on every CPU.
+    energy: Floats = np.square(values).sum(axis=0)
+    return energy / energy.mean()
+
+
+def _flattened(raw: Floats) -> Floats:
+    """Add the least floor that makes the guess even enough. A guess that is not finite gives even weights."""
+    middle = np.sort(raw)[len(raw) // 2]
+    if not (np.isfinite(raw).all() and middle > 0):
+        return np.ones_like(raw)
+    groups = (raw / np.float64(middle)).reshape(-1, _GROUP)
+    means = groups.mean(axis=1) + _FLOORS[:, None]
+    cosines = (means / np.sqrt(means * means + groups.var(axis=1))).mean(axis=1)
+    floor = _FLOORS[min(np.searchsorted(cosines, _LEAST_COSINE), len(_FLOORS) - 1)]
+    return (groups + floor).reshape(-1).astype(np.float32)
