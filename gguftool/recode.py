@@ -5,15 +5,16 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import lru_cache
 
 import numpy as np
+from numpy.typing import NDArray
 
 from gguftool import views
 from gguftool.core import LOSS, Codec, Effort, Floats, Hints, Importance, Model, Parts, Plan, Tensor
 from gguftool.errors import GGUFToolError, about
 from gguftool.formats import kernels
-from gguftool.run import Executor
+from gguftool.formats.scalar import ScalarCodec
+from gguftool.run import Executor, remember_last
 
 # An imatrix is zero where its text never woke a channel. Those weights still matter on other text.
 _IMPORTANCE_FLOOR = 1e-3
@@ -54,7 +55,7 @@ def recode(
         importance = None
     height = rows if importance is None and peaks is None else rows // max(1, tensor.matrices)
 
-    @lru_cache(maxsize=1)
+    @remember_last
     def hints(matrix: int) -> Hints:
         weights = None if importance is None else normalized(importance(matrix))
         return Hints(effort, weights, None if peaks is None else float(peaks[matrix]), guessed)
@@ -76,22 +77,32 @@ def normalized(importance: Floats) -> Floats:
 
 
 def _encode(values: Floats, codec: Codec, hints: Hints) -> Parts:
-    measure = kernels.measure
-    if codec.kind == "quantized" and not np.isfinite(measure.peak(values)):
-        raise GGUFToolError(f"it holds NaN or infinity, which {codec} cannot store")
     with np.errstate(over="ignore", invalid="ignore", divide="ignore"):
-        parts = codec.encode(values, hints)
-        decoded = codec.decode(parts)
-    loss = measure.loss(values, decoded)
-    if not np.isfinite(loss).all():
-        # A float type carries NaN and infinity across; what it may not do is make new ones.
-        finite = np.isfinite(values)
-        if not np.isfinite(decoded[finite]).all():
-            largest = np.abs(values[finite]).max()
-            raise GGUFToolError(f"it holds a value of {largest:.3g}, too large for {codec}. Store it as bf16 or f32")
-        before, after = (np.where(finite, side, 0).astype(np.float64) for side in (values, decoded))
-        loss = np.stack([np.square(before - after).sum(1), np.square(before).sum(1)], axis=1)
-    return {**parts, LOSS: loss}
+        if isinstance(codec, ScalarCodec):
+            # These survive NaN, so the check can wait for a sign of it in the loss.
+            parts = codec.encode(values, hints)
+            loss = codec.loss(values, parts)
+        else:
+            _check_finite(values, codec)
+            parts = codec.encode(values, hints)
+            loss = kernels.measure.loss(values, codec.decode(parts))
+        return {**parts, LOSS: loss if np.isfinite(loss).all() else _careful_loss(values, codec, parts)}
+
+
+def _check_finite(values: Floats, codec: Codec) -> None:
+    if codec.kind == "quantized" and not np.isfinite(kernels.measure.peak(values)):
+        raise GGUFToolError(f"it holds NaN or infinity, which {codec} cannot store")
+
+
+def _careful_loss(values: Floats, codec: Codec, parts: Parts) -> NDArray[np.float64]:
+    """Find why a loss is not finite. A float type may carry NaN and infinity across, but no type may make new ones."""
+    _check_finite(values, codec)
+    finite, decoded = np.isfinite(values), codec.decode(parts)
+    if not np.isfinite(decoded[finite]).all():
+        largest = np.abs(values[finite]).max()
+        raise GGUFToolError(f"it holds a value of {largest:.3g}, too large for {codec}. Store it as bf16 or f32")
+    before, after = (np.where(finite, side, 0).astype(np.float64) for side in (values, decoded))
+    return np.stack([np.square(before - after).sum(1), np.square(before).sum(1)], axis=1)
 
 
 def check_plan(plan: Plan) -> None:

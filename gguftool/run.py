@@ -2,21 +2,25 @@
 
 import os
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import TypeAlias, TypeVar
+from contextlib import contextmanager
+from typing import TypeAlias, TypeVar, TypeVarTuple
 
 from gguftool.core import Tensor
 from gguftool.errors import GGUFToolError
 
 T = TypeVar("T")
+Arguments = TypeVarTuple("Arguments")
 
 Progress: TypeAlias = Callable[[int, int], None]
 """Called with (weights done, weights in all)."""
 
 CHUNK_WEIGHTS = 1 << 20
 # All threads together work on at most this many weights, which bounds memory on a machine with many cores.
-_WEIGHTS_IN_FLIGHT = 8 << 20
+_WEIGHTS_IN_FLIGHT = 16 << 20
+# A Dask task costs milliseconds, so it gets more to do.
+_CLUSTER_CHUNKS = 8
 
 
 def usable_cores() -> int:
@@ -24,19 +28,26 @@ def usable_cores() -> int:
 
 
 class Executor:
-    def __init__(self, threads: int | None = None, progress: Progress | None = None) -> None:
+    """With a `scheduler`, the work runs on that Dask cluster, and so must survive pickling."""
+
+    def __init__(
+        self, threads: int | None = None, progress: Progress | None = None, scheduler: str | None = None
+    ) -> None:
         if threads is not None and threads < 1:
             raise GGUFToolError(f"threads must be at least 1, not {threads}")
         self.threads = threads or usable_cores()
-        self.progress = progress
+        self.progress, self.scheduler = progress, scheduler
 
     def chunks(self, tensor: Tensor) -> Iterator[tuple[int, int]]:
         """Row ranges of a few MB that cover the tensor."""
-        weights = min(CHUNK_WEIGHTS, _WEIGHTS_IN_FLIGHT // self.threads)
+        local = min(CHUNK_WEIGHTS, _WEIGHTS_IN_FLIGHT // self.threads)
+        weights = CHUNK_WEIGHTS * _CLUSTER_CHUNKS if self.scheduler else local
         rows, step = tensor.rows, max(1, weights // tensor.width)
         return ((lo, min(lo + step, rows)) for lo in range(0, rows, step))
 
-    def map(self, work: Callable[[Tensor, int, int], T], tensors: Iterable[Tensor]) -> Iterator[tuple[int, T]]:
+    def map(
+        self, work: Callable[[Tensor, int, int], T], tensors: Iterable[Tensor]
+    ) -> Generator[tuple[int, T], None, None]:
         """Run `work(tensor, lo, hi)` on every chunk. Yield (the tensor's position, the result), in order."""
         listed = list(tensors)
         done, total = 0, sum(tensor.size for tensor in listed)
@@ -51,15 +62,43 @@ class Executor:
                 self.progress(done, total)
             return position, result
 
-        pool = ThreadPoolExecutor(self.threads)
-        try:
+        with self._pool(work, listed) as (submit, threads):
             for position, tensor in enumerate(listed):
+                size, rows = tensor.size, tensor.rows
                 for lo, hi in self.chunks(tensor):
-                    weights = tensor.size * (hi - lo) // tensor.rows
-                    window.append((position, weights, pool.submit(work, tensor, lo, hi)))
-                    if len(window) > 3 * self.threads:
+                    window.append((position, size * hi // rows - size * lo // rows, submit(position, lo, hi)))
+                    if len(window) > 2 * threads + 2:
                         yield finish_oldest()
             while window:
                 yield finish_oldest()
+
+    @contextmanager
+    def _pool(
+        self, work: Callable[[Tensor, int, int], T], tensors: Sequence[Tensor]
+    ) -> Iterator[tuple[Callable[[int, int, int], Future[T]], int]]:
+        if self.scheduler and tensors:
+            from gguftool.cluster import cluster_pool
+
+            with cluster_pool(self.scheduler, work, tensors) as remote:
+                yield remote
+            return
+        pool = ThreadPoolExecutor(self.threads)
+        try:
+            yield lambda position, lo, hi: pool.submit(work, tensors[position], lo, hi), self.threads
         finally:
             pool.shutdown(cancel_futures=True)
+
+
+def remember_last(function: Callable[[*Arguments], T]) -> Callable[[*Arguments], T]:
+    """Keep the latest result, which the next chunk usually wants too. Unlike lru_cache, this can be pickled."""
+    last: list[tuple[tuple[*Arguments], T]] = []
+
+    def remembering(*arguments: *Arguments) -> T:
+        for remembered, result in last[:]:
+            if remembered == arguments:
+                return result
+        result = function(*arguments)
+        last[:] = [(arguments, result)]
+        return result
+
+    return remembering

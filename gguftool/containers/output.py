@@ -5,8 +5,10 @@ from __future__ import annotations
 import os
 from collections import Counter, defaultdict
 from collections.abc import Collection, Sequence
+from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TypeAlias
 
 import numpy as np
 
@@ -63,39 +65,46 @@ def check_destinations(files: Sequence[OutputFile], sources: Collection[Path], f
 
 def write_files(files: Sequence[OutputFile], executor: Executor) -> dict[Placement, float]:
     """Write all of the files or none. Return the relative RMS error of each tensor that was encoded on the way."""
-    siblings: dict[object, list[tuple[OutputFile, Placement]]] = defaultdict(list)
+    siblings: dict[object, list[tuple[Path, Placement]]] = defaultdict(list)
     for file in files:
         for placement in file.placements:
             tensor = placement.tensor
-            siblings[(tensor.origin, tensor.rows) if tensor.origin else tensor].append((file, placement))
+            siblings[(tensor.origin, tensor.rows) if tensor.origin else tensor].append((file.path, placement))
     # The widest of a group sets the chunk size for all of it.
     groups = {max((p.tensor for _, p in group), key=lambda t: t.width): group for group in siblings.values()}
+    in_order = list(groups.values())
     sums: dict[Placement, np.ndarray] = defaultdict(lambda: np.zeros(2))
+
+    def produce(leader: Tensor, lo: int, hi: int) -> list[_Piece]:
+        with views.one_chunk():
+            return [_piece(placement, lo, hi) for _, placement in groups[leader]]
 
     with staged([file.path for file in files], [path for file in files for path in file.supersedes]) as temporary:
         for file in files:
             with about(file.path), temporary[file.path].open("xb") as stream:
                 stream.write(file.header)
                 stream.truncate(file.size)
-
-        def write_chunk(leader: Tensor, lo: int, hi: int) -> list[tuple[Placement, np.ndarray]]:
-            losses = []
-            with views.one_chunk():
-                for file, placement in groups[leader]:
-                    with about(placement.name):
-                        parts = placement.tensor.read(lo, hi)
-                    data = np.ascontiguousarray(parts[DATA])
-                    assert data.nbytes * placement.tensor.rows == placement.tensor.nbytes * (hi - lo)
-                    with about(file.path):
-                        _write_at(temporary[file.path], placement.offset + lo * data[0].nbytes, data.data)
-                    if LOSS in parts:
-                        losses.append((placement, parts[LOSS].sum(axis=0)))
-            return losses
-
-        for _, losses in executor.map(write_chunk, groups):
-            for placement, loss in losses:
-                sums[placement] += loss
+        # Only this thread writes: workers on other machines could overwrite each other's pages on a network disk.
+        with closing(executor.map(produce, groups)) as chunks:
+            for position, pieces in chunks:
+                for (path, placement), (offset, data, loss) in zip(in_order[position], pieces, strict=True):
+                    with about(path):
+                        _write_at(temporary[path], offset, data.data)
+                    if loss is not None:
+                        sums[placement] += loss
     return {placement: float(np.sqrt(error / norm)) if norm else 0.0 for placement, (error, norm) in sums.items()}
+
+
+_Piece: TypeAlias = tuple[int, np.ndarray, np.ndarray | None]
+"""Where some rows go, their bytes, and their summed LOSS."""
+
+
+def _piece(placement: Placement, lo: int, hi: int) -> _Piece:
+    with about(placement.name):
+        parts = placement.tensor.read(lo, hi)
+    data = np.ascontiguousarray(parts[DATA])
+    assert data.nbytes * placement.tensor.rows == placement.tensor.nbytes * (hi - lo)
+    return placement.offset + lo * data[0].nbytes, data, parts[LOSS].sum(axis=0) if LOSS in parts else None
 
 
 def _write_at(path: Path, offset: int, data: memoryview) -> None:

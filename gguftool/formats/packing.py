@@ -44,6 +44,10 @@ class Packing:
     def __init__(self, count: int, block_bytes: int, slots: Callable[[], Iterable[Slot]], flip: int = 0) -> None:
         self.count, self.block_bytes, self.slots, self.flip = count, block_bytes, slots, flip
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy for another process leaves the compiled kernels behind."""
+        return Packing, (self.count, self.block_bytes, self.slots, self.flip)
+
     @cached_property
     def _packer(self) -> Callable[[Bytes, Bytes], None]:
         moves = tuple((s.value, s.value_bit, s.byte, s.byte_bit, s.bits) for s in self.slots())

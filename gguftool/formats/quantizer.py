@@ -8,11 +8,14 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 from functools import cache, cached_property
-from typing import NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from gguftool.core import Bytes, Effort, Floats, Hints
 from gguftool.formats import kernels
 from gguftool.formats.rule import NO_OFFSET, Rule
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
 
 _CANDIDATES = {Effort.FAST: 0.25, Effort.NORMAL: 1, Effort.MAX: 5}
 _REFINEMENTS = {Effort.FAST: 0, Effort.NORMAL: 1, Effort.MAX: 3}
@@ -90,6 +93,9 @@ class Quantizer:
 
     def expand(self, codes: Bytes, scales: Scales) -> Floats:
         return kernels.rounding.to_values(codes, scales.scale, scales.offset, self._zero[0], self._levels)
+
+    def loss(self, values: Floats, codes: Bytes, scales: Scales) -> NDArray[Any]:
+        return kernels.rounding.to_loss(values, codes, scales.scale, scales.offset, self._zero[0], self._levels)
 
     @cached_property
     def _lowest(self) -> float:

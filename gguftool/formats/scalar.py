@@ -35,6 +35,10 @@ class ScalarCodec(Codec):
     def decode(self, parts: Parts) -> Floats:
         return self.quantizer.expand(*self.unpack(parts))
 
+    def loss(self, values: Floats, parts: Parts) -> NDArray[Any]:
+        """The LOSS of the encoded rows, without a decoded copy of them."""
+        return self.quantizer.loss(values, *self.unpack(parts))
+
 
 class ScalarBlocks(ScalarCodec, BlockCodec):
     """A ggml block of codes with one scale `d`, and an offset `m` if the layout has one. Subclasses store others.

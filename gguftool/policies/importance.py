@@ -10,13 +10,14 @@ from __future__ import annotations
 import re
 from collections.abc import Mapping
 from dataclasses import replace
-from functools import cache, partial
+from functools import partial
 
 import numpy as np
 
 from gguftool import views
 from gguftool.core import Floats, Model, Step, Tensor
 from gguftool.policies.tensors import OUTPUT
+from gguftool.run import remember_last
 
 _EMBEDDING = "token_embd.weight"
 _AFTER_A_NORM = re.compile(r"(blk\.\d+\.(?:attn(?=_(?:q|k|v|qkv|q_a|kv_a_mqa)\.)|ffn(?=_(?:up|gate)[._])))")
@@ -31,7 +32,7 @@ _GROUP = 32
 def with_guessed_importance(model: Model, steps: Mapping[str, Step]) -> dict[str, Step]:
     """The steps, with a guess for each matrix that will be quantized and has no importance. Nothing is read yet."""
 
-    @cache
+    @remember_last
     def stream_energy() -> Floats:
         embedding = model.tensors[_EMBEDDING]
         spread = np.linspace(0, embedding.rows - 1, min(embedding.rows, 4 * _SAMPLE_ROWS)).astype(int)

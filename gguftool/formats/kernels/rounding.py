@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import numpy as np
-from numpy import float32
+from numpy import float32, uint64
+from numpy.typing import NDArray
 
 from gguftool.core import Bytes, Floats
 from gguftool.formats.kernels.jit import helper, kernel
@@ -20,11 +21,13 @@ from gguftool.formats.kernels.lanes import (
     splat,
     store,
     store_bytes,
+    total,
     where,
 )
 
 # Rows of a value table: its distinct levels in ascending order, the midpoint below each, and their codes.
 LEVELS, MIDPOINTS, CODES = range(3)
+Doubles = NDArray[np.float64]
 UNUSED = np.empty(0, float32)
 
 
@@ -58,6 +61,15 @@ def to_values(codes: Bytes, scales: Floats, offsets: Floats | None, zero: float3
     return values
 
 
+def to_loss(
+    values: Floats, codes: Bytes, scales: Floats, offsets: Floats | None, zero: float32, levels: Floats
+) -> Doubles:
+    sums = np.empty((len(values), 2))
+    given = UNUSED if offsets is None else offsets
+    sum_errors(values.reshape(-1), codes.reshape(-1), scales, given, zero, levels, sums)
+    return sums
+
+
 @helper
 def nearest_entry(position: Lanes, table: Floats, row: int) -> Lanes:
     """What the table's `row` holds for the level nearest to each position."""
@@ -87,7 +99,8 @@ def round_to_codes(
         inverse = float32(1) / scales[index] if scales[index] != 0 else float32(0)
         offset = offsets[index] if len(offsets) else float32(0)
         zero = zeros[index if len(zeros) > 1 else 0]
-        for at in range(index * group, (index + 1) * group, LANES):
+        for step in range(group // LANES):
+            at = index * group + step * LANES
             position = (load(values, at) - offset) * inverse
             if table.size:
                 code = nearest_entry(position, table, CODES)
@@ -99,16 +112,37 @@ def round_to_codes(
             store_bytes(codes, at, clamp(code, limits[0], limits[1]))
 
 
+@helper
+def decoded(codes: Bytes, at: int, group: int, scales: Floats, offsets: Floats, zero: float32, levels: Floats) -> Lanes:
+    """x = scale · level + offset, where the level is `levels[code]`, or else code - zero."""
+    level = look_up(levels, codes, at) if len(levels) else load_bytes(codes, at) - zero
+    # Adding -0 changes nothing, not even the sign of a zero.
+    return fma(level, scales[uint64(group)], offsets[uint64(group)] if len(offsets) else float32(-0.0))
+
+
 @kernel
 def expand_codes(codes: Bytes, scales: Floats, offsets: Floats, zero: float32, levels: Floats, values: Floats) -> None:
-    """x = scale · level + offset, where the level is `levels[code]`, or else code - zero."""
-    group = len(values) // len(scales)
-    for index in range(len(scales)):
-        # Adding -0 changes nothing, not even the sign of a zero.
-        scale, offset = scales[index], offsets[index] if len(offsets) else float32(-0.0)
-        for at in range(index * group, (index + 1) * group, LANES):
-            level = look_up(levels, codes, at) if len(levels) else load_bytes(codes, at) - zero
-            store(values, at, fma(level, scale, offset))
+    length = len(values) // len(scales)
+    for group in range(len(scales)):
+        for step in range(length // LANES):
+            at = group * length + step * LANES
+            store(values, at, decoded(codes, at, group, scales, offsets, zero, levels))
+
+
+@kernel
+def sum_errors(
+    values: Floats, codes: Bytes, scales: Floats, offsets: Floats, zero: float32, levels: Floats, sums: Doubles
+) -> None:
+    length, per_row = len(values) // len(scales), len(scales) // len(sums)
+    for row in range(len(sums)):
+        errors = norms = splat(0)
+        for group in range(row * per_row, (row + 1) * per_row):
+            for step in range(length // LANES):
+                at = group * length + step * LANES
+                x = load(values, at)
+                difference = x - decoded(codes, at, group, scales, offsets, zero, levels)
+                errors, norms = fma(difference, difference, errors), fma(x, x, norms)
+        sums[row, 0], sums[row, 1] = total(errors), total(norms)
 
 
 def to_multiples(scales: Floats, offsets: Floats | None, units: Floats, least: int) -> Bytes:
