@@ -58,7 +58,9 @@ def test_logits_agree(model_type, tmp_path):
 @pytest.mark.parametrize("model_type", CONFIGS)
 def test_round_trip_returns_the_weights(model_type, tmp_path):
     folder = tiny_checkpoint(tmp_path / "original", model_type, "bfloat16", {"max_shard_size": "200KB"})
-    before, after = weights_of(folder), weights_of(there_and_back(folder)[1])
+    path, back = there_and_back(folder)
+    assert gguftool.convert(back).files[0].read_bytes() == path.read_bytes()
+    before, after = weights_of(folder), weights_of(back)
     assert after.keys() == {name for name in before if not name.startswith("pooler.")}
     for name, found in after.items():
         if model_type.startswith("gemma") and "norm" in name:

@@ -56,9 +56,10 @@ def test_the_example_and_the_command_line(cli, tmp_path):
         assert relative_error(logits, transformers_output(tmp_path / name, ids)) < 0.03
 
 
-def test_converting_loads_neither_torch_nor_numba(folder):
-    script = "import sys, gguftool; gguftool.convert(sys.argv[1]); print({'torch', 'numba', 'gguf'} & set(sys.modules))"
-    assert subprocess.check_output([sys.executable, "-c", script, folder], text=True).strip() == "set()"
+def test_converting_loads_nothing_that_is_slow_to_import(folder):
+    script = "import sys, gguftool; gguftool.convert(sys.argv[1]); print(*sys.modules)"
+    loaded = set(subprocess.check_output([sys.executable, "-c", script, folder], text=True).split())
+    assert "numpy" in loaded and not loaded & {"torch", "numba", "gguf", "ml_dtypes", "huggingface_hub"}
 
 
 def test_a_policy_gives_what_requant_gives(folder):
@@ -220,7 +221,8 @@ def test_a_deepseek_gguf_with_unsplit_keys_and_values(tmp_path):
     tensors = {name: t.data for name, t in tensors_of(path).items() if not name.endswith(("k_b.weight", "v_b.weight"))}
     tensors |= {f"blk.{i}.attn_kv_b.weight": weights[f"model.layers.{i}.self_attn.kv_b_proj.weight"] for i in (0, 1)}
     sizes = {"head_count_kv": 8, "key_length": 48, "value_length": 24, "key_length_mla": None, "value_length_mla": None}
-    check_export_matches_llama_cpp(rewritten(path, {f"deepseek2.attention.{k}": v for k, v in sizes.items()}, tensors))
+    old = rewritten(path, {f"deepseek2.attention.{key}": size for key, size in sizes.items()}, tensors)
+    assert converted_bytes(check_export_matches_llama_cpp(old)) == path.read_bytes()
 
 
 @pytest.mark.parametrize(

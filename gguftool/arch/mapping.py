@@ -45,7 +45,8 @@ def to_gguf(model: Model, pre_tokenizer: str | None = None) -> Conversion:
     architecture, config = architecture_of(model)
     notes = list(architecture.caveats(config))
     model = architecture.tidy(_renamed(model, architecture), config)
-    tensors, tied = _untangled(dict(model.tensors), architecture, config)
+    tensors = dict(model.tensors)
+    tied = _drop_tied_head(tensors, architecture, config)
     mapped = _apply(architecture.rows(config, tied), tensors, forward=True)
     for name, tensor in mapped.items():
         is_unrunnable = isinstance(tensor.codec, Plain) and tensor.codec not in (F16, BF16)
@@ -112,9 +113,7 @@ def _renamed(model: Model, architecture: Architecture) -> Model:
     return replace(model, tensors=tensors)
 
 
-def _untangled(
-    tensors: dict[str, Tensor], architecture: Architecture, config: Config
-) -> tuple[dict[str, Tensor], bool]:
+def _drop_tied_head(tensors: dict[str, Tensor], architecture: Architecture, config: Config) -> bool:
     """Whether the head is the embedding, going by the data. If so, the embedding is the one copy that remains."""
     embedding, head = f"{architecture.embedding}.weight", f"{architecture.head}.weight"
     if embedding in tensors and head in tensors:
@@ -124,7 +123,7 @@ def _untangled(
         tied = config.get("tie_word_embeddings") is not False
     if tied and head in tensors:
         tensors.setdefault(embedding, tensors.pop(head))
-    return tensors, tied
+    return tied
 
 
 def _same_data(first: Tensor, second: Tensor) -> bool:
@@ -177,9 +176,9 @@ def to_checkpoint(model: Model, pre_tokenizer: str | None = None) -> Conversion:
         known = sorted({known.gguf for known in ARCHITECTURES})
         cause = f"this variant of {name}" if name in known else f"the architecture {shown(name)}"
         raise GGUFToolError(f"gguftool has no table for {cause}, only for {', '.join(known)}. {_RAW}")
-    # NVFP4's activation scales never enter the weights.
-    tensors = {name: t for name, t in model.tensors.items() if name not in rope.TENSORS and ".input_scale" not in name}
-    if not tensors.get(_EMBEDDING) or not tensors[_EMBEDDING].shape:
+    # NVFP4's activation scales never enter the weights, and rope's factors go into the config.
+    tensors = {n: t for n, t in model.tensors.items() if n not in rope.TENSORS and not n.endswith(".input_scale")}
+    if _EMBEDDING not in tensors or not tensors[_EMBEDDING].shape:
         raise GGUFToolError(f"it lacks the matrix {_EMBEDDING}, which its architecture needs. {_RAW}")
     tied = _HEAD not in tensors or _same_data(tensors[_EMBEDDING], tensors[_HEAD])
     if tied:
@@ -192,7 +191,7 @@ def to_checkpoint(model: Model, pre_tokenizer: str | None = None) -> Conversion:
             config[key.config] = key.from_gguf(model, config)
     config |= architecture.more_config(model)
     mapped = _apply(architecture.rows(config, tied), tensors, forward=False)
-    config |= architecture.assumes(config)
+    config = {key: setting for key, setting in config.items() if key[0] != "_"} | dict(architecture.assumes(config))
     if architecture.rope:
         config |= rope.rope_to_config(architecture.rope, model, config)
 

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from gguftool import views
 from gguftool.core import DATA, Parts, Shape, Tensor
-from gguftool.formats.plain import F32, Plain
+from gguftool.formats.plain import BF16, F32, Plain
 from gguftool.recode import check_recodable
 
 Move: TypeAlias = Callable[[Sequence[Tensor]], Sequence[Tensor]]
@@ -41,7 +41,10 @@ def cast(tensor: Tensor, codec: Plain = F32) -> Tensor:
     width = codec.rows_of(tensor.shape)[1]
 
     def read(lo: int, hi: int) -> Parts:
-        if isinstance(source, Plain):
+        if source == BF16:
+            # It is the top half of an f32. Importing ml_dtypes, for the norms alone, takes 0.4 s.
+            numbers = (tensor.read(lo, hi)[DATA].view(np.uint16).astype(np.uint32) << 16).view(np.float32)
+        elif isinstance(source, Plain):
             numbers = source.numbers(tensor.read(lo, hi))
         else:
             numbers = views.flat_values(tensor, lo * width, hi * width).reshape(hi - lo, width)

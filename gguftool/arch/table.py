@@ -65,7 +65,7 @@ class Architecture:
     rope: Rope | None = field(default_factory=Rope)
     more_metadata: Callable[[Config], Mapping[str, Value]] = lambda config: {}
     more_config: Callable[[Model], Config] = lambda model: {}
-    """These two carry what no single key does."""
+    """These two carry what no single key does. A config key that starts with _ informs the rows, and is not saved."""
     caveats: Callable[[Config], Iterable[str]] = lambda config: ()
 
     outside_layers: Callable[[Config], Rows]

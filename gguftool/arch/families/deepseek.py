@@ -11,8 +11,8 @@ from gguftool.core import Model
 from gguftool.metadata import Value
 
 _SIGMOID_GATING = 2
-_UNSPLIT = "kv_b_unsplit"
-"""In an exported config: the GGUF is from before llama.cpp kept the latent keys and values apart."""
+_UNSPLIT = "_kv_b_unsplit"
+"""Set when the GGUF is from before llama.cpp kept the latent keys and values apart."""
 
 
 def _attention(config: Config) -> Rows:

@@ -15,6 +15,7 @@ from gguftool.errors import GGUFToolError, about
 
 _BYTE_TOKEN = re.compile(r"<0x[0-9A-F]{2}>")
 _RULE_OF_CLASS = {"GPT2Tokenizer": "gpt-2", "Qwen2Tokenizer": "qwen2"}
+_NEVER_MERGED = -1e9
 _ANYWAY = "--pre-tokenizer default converts it all the same"
 
 
@@ -74,10 +75,11 @@ def _kind(tokenizer: dict[str, Any]) -> str:
 
 def _listed(kind: str, ids: Mapping[str, int], size: int) -> Vocabulary:
     tokens, types = [""] * size, [int(TokenType.UNUSED)] * size
+    normal = int(TokenType.NORMAL)
     for token, id_ in ids.items():
         if not 0 <= id_ < size:
             raise GGUFToolError(f"the token {token!r} has the id {id_:,}, but the model has only {size:,} embeddings")
-        tokens[id_], types[id_] = token, TokenType.NORMAL
+        tokens[id_], types[id_] = token, normal
     return Vocabulary(kind, [token or f"[PAD{id_}]" for id_, token in enumerate(tokens)], types)
 
 
@@ -89,15 +91,15 @@ def _from_tokenizer_json(kind: str, tokenizer: dict[str, Any], size: int, pre_to
     if kind == WORDPIECE:
         normalizer = tokenizer.get("normalizer") or {}
         return _with_case(vocabulary, normalizer.get("lowercase"), normalizer.get("strip_accents"), pre_tokenizer)
-    pairs = (merge.split(" ") if isinstance(merge, str) else merge for merge in tokenizer["model"]["merges"])
+    # Each is "left right" or, in newer files, [left, right].
+    merges = tokenizer["model"]["merges"]
     if kind == BYTE_PAIR:
-        vocabulary.merges = [f"{left} {right}" for left, right in pairs]
+        vocabulary.merges = [merge if isinstance(merge, str) else " ".join(merge) for merge in merges]
         vocabulary.pre_tokenizer = pre_tokenizer or splitting.recognize(tokenizer)
         return vocabulary
     # llama.cpp joins the two neighbours whose token scores best, so a token scores by its first merge.
-    unmerged = -1e9
-    vocabulary.scores = [unmerged] * size
-    made = (ids[left + right] for left, right in pairs)
+    vocabulary.scores = [_NEVER_MERGED] * size
+    made = (ids[merge.replace(" ", "", 1) if isinstance(merge, str) else "".join(merge)] for merge in merges)
     for rank, id_ in enumerate(dict.fromkeys(made)):
         vocabulary.scores[id_] = -float(rank)
     for token, id_ in ids.items():
@@ -138,7 +140,7 @@ def _from_sentencepiece_model(content: bytes, size: int) -> Vocabulary:
     if trainer.model_type != trainer.BPE or not trainer.byte_fallback:
         raise GGUFToolError("llama.cpp runs these models only with a SentencePiece BPE model that has byte fallback")
     vocabulary = _listed(SENTENCEPIECE, {piece.piece: id_ for id_, piece in enumerate(proto.pieces)}, size)
-    vocabulary.scores = [piece.score for piece in proto.pieces] + [-1e9] * (size - len(proto.pieces))
+    vocabulary.scores = [piece.score for piece in proto.pieces] + [_NEVER_MERGED] * (size - len(proto.pieces))
     for id_, piece in enumerate(proto.pieces):
         # The two formats number their types alike. llama.cpp looks for user-defined tokens in the raw text.
         vocabulary.types[id_] = piece.type
