@@ -15,6 +15,8 @@ COMMANDS = {
     "requant": "requant:requant",
     "dequant": "dequant:dequant",
     "convert": "convert:convert",
+    "imatrix": "imatrix:imatrix",
+    "eval": "eval:eval",
     "hash": "hash:hash",
     "diff": "diff:diff",
     "edit": "edit:edit",
