@@ -39,11 +39,11 @@ class Grid(NamedTuple):
 
 
 class _Bits(NamedTuple):
-    """`bits` bits, from `lowest` up, of the first `count` items of a plain field. Item i's lie in the block's field
+    """`bits` bits, from `lowest` up, of the first `items` of a plain field. Item i's lie in the block's field
     `stored`, from its bit `place(i)` up; by default they follow one another."""
 
     plain: str
-    count: int
+    items: int
     bits: int
     stored: str
     place: Callable[[int], int] | None = None
@@ -53,7 +53,7 @@ class _Bits(NamedTuple):
 def _slots(layout: Layout, runs: tuple[_Bits, ...]) -> Iterator[Slot]:
     for run in runs:
         item_bits = 8 * _PLAIN.dtype[run.plain].base.itemsize
-        for item in range(run.count):
+        for item in range(run.items):
             source = 8 * _PLAIN.offsets[run.plain] + item * item_bits + run.lowest
             target = 8 * layout.offsets[run.stored] + (run.place(item) if run.place else item * run.bits)
             end = source + run.bits
