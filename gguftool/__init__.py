@@ -22,6 +22,7 @@ _MODULES = {
     "list_policies": "policies",
     "list_types": "types",
     "merge": "split",
+    "repack_nvfp4": "repack",
     "requant": "requant",
     "split": "split",
     "verify": "verify",

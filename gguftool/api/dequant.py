@@ -6,13 +6,14 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from gguftool.api.destination import container_for, default_output, labelled, named_for, narrowed, output_kind
+from gguftool.api.destination import default_output, labelled, named_for, narrowed, target_of
+from gguftool.api.fitting import without_idle_input_scales
 from gguftool.api.names import matching_tensors
 from gguftool.api.source import PathLike, open_model
 from gguftool.api.writing import Report, write_plans
-from gguftool.containers.checkpoint_read import check_unpacked
 from gguftool.core import Codec, Model, Plan, Step, Tensor
 from gguftool.errors import about, lookup
+from gguftool.formats.foreign import Foreign
 from gguftool.formats.plain import BF16, F16, F32
 from gguftool.policies.tensors import protected
 from gguftool.run import Executor, Progress
@@ -38,10 +39,10 @@ def dequant(
     """
     codec = lookup("dtype", dtype, {each.name: each for each in (F32, F16, BF16)})
     path = Path(output) if output else default_output(source, f"-{codec}.gguf")
-    kind, container, executor = output_kind(path), container_for(path, split_max_size), Executor(threads, progress)
+    target, executor = target_of(path, None), Executor(threads, progress)
+    kind, container = target.kind, target.container(split_max_size)
     model = open_model(source)
     with about(source):
-        check_unpacked(model)
         if tensors:
             model = _selected(model, [tensors] if isinstance(tensors, str) else tensors)
     named = named_for(kind, model, raw=raw or bool(tensors), pre_tokenizer=pre_tokenizer)
@@ -50,6 +51,8 @@ def dequant(
     if kind == "gguf":
         model = labelled(model, {name: replace(t, codec=steps[name].codec) for name, t in model.tensors.items()})
     plan = Plan(model, steps, named.notes)
+    if kind == "folder" or any(isinstance(tensor.codec, Foreign) for tensor in model.tensors.values()):
+        plan = without_idle_input_scales(plan)
     if kind == "folder":
         plan = narrowed(plan, codec)
     return write_plans([(plan, path)], container, executor, force=force, dry_run=dry_run)[0]

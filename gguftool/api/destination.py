@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from dataclasses import replace
+import re
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Literal, TypeAlias
-
-import numpy as np
+from typing import Any, Literal, TypeAlias
 
 from gguftool import arch, formats
+from gguftool.api.fitting import survives
 from gguftool.api.source import PathLike
 from gguftool.api.writing import Container, as_gguf
 from gguftool.arch import Conversion
@@ -18,18 +18,23 @@ from gguftool.arch.rearrange import cast
 from gguftool.containers import checkpoint_read, hub
 from gguftool.containers.checkpoint_write import checkpoint_files, main_codec
 from gguftool.containers.gguf_shards import whole_path
+from gguftool.containers.packed import LAYOUTS, OPENVINO
+from gguftool.containers.packed.nvfp4 import RECIPROCALS_KEY
+from gguftool.containers.packed.writing import packed_file, packed_folder
 from gguftool.containers.safetensors_write import CARRIED_PREFIX, safetensors_files
 from gguftool.containers.sizes import size_in_bytes
 from gguftool.core import Codec, Model, Plan, Step, Tensor
-from gguftool.errors import GGUFToolError, about
+from gguftool.errors import GGUFToolError, about, lookup
+from gguftool.formats.foreign import Foreign
 from gguftool.formats.plain import BF16, F16, F32, Plain
 from gguftool.metadata import Value, ValueType
 from gguftool.policies import POLICIES
-from gguftool.run import Executor
+from gguftool.policies.tensors import listing, stored_as
 
 OutputKind: TypeAlias = Literal["gguf", "safetensors", "folder"]
 
 _OTHER_FORMATS = (".bin", ".ckpt", ".ggml", ".npy", ".npz", ".onnx", ".pt", ".pth", ".safetensor")
+_CACHE_SCALES = re.compile(r"\.((k|v|q|kv|prob|output|input)_zero_point|(k|v|q|kv|prob|output)_scale|input_scale_ub)$")
 # For each dtype that GGUF lacks, the smallest of its types that holds every value.
 _WIDER = {"bool": "i8", "u8": "i16", "u16": "i32", "u32": "i64", "f8_e4m3": "f16", "f8_e5m2": "f16", "f8_e8m0": "f32"}
 
@@ -58,26 +63,70 @@ def default_output(source: PathLike, ending: str) -> Path:
     return folder / f"{name}{ending}"
 
 
-def container_for(path: Path, split_max_size: int | str | None = None) -> Container:
-    kind, max_size = output_kind(path), size_in_bytes(split_max_size)
-    if kind != "safetensors":
-        return partial(as_gguf if kind == "gguf" else checkpoint_files, split_max_size=max_size)
-    if max_size:
-        raise GGUFToolError(f"{path} is one file. For safetensors in shards, give -o a folder")
-    return safetensors_files
+@dataclass(frozen=True)
+class Target:
+    """What an output is, apart from its name."""
+
+    kind: OutputKind
+    layout: str | None = None
+    raw: bool = False
+    pre_tokenizer: str | None = None
+    exact: bool = False
+    """Whether what GGUF cannot hold packed is decoded without rounding."""
+    keep_codes: bool = False
+    """Whether NVFP4 stays so even where llama.cpp would not apply its global scale."""
+
+    def ending(self, label: object = None) -> str:
+        """What follows the input's name in the output's, by default."""
+        words = [label, self.layout or ("hf" if self.kind == "folder" else None)]
+        return "".join(f"-{word}" for word in words if word) + ("" if self.kind == "folder" else f".{self.kind}")
+
+    def container(self, split_max_size: int | str | None = None) -> Container:
+        max_size = size_in_bytes(split_max_size)
+        if self.kind == "gguf":
+            return partial(as_gguf, split_max_size=max_size)
+        if self.kind == "folder":
+            write = partial(packed_folder, self.layout) if self.layout else checkpoint_files
+            return partial(write, split_max_size=max_size)
+        if max_size:
+            raise GGUFToolError("NAME.safetensors is one file. For safetensors in shards, give -o a folder")
+        return partial(packed_file, self.layout) if self.layout else safetensors_files
 
 
-def named_for(kind: OutputKind, model: Model, *, raw: bool = False, pre_tokenizer: str | None = None) -> Conversion:
+def target_of(output: PathLike | None, layout: str | None, otherwise: OutputKind = "gguf", **options: Any) -> Target:
+    """The output's name decides; without one the layout does, and without that it is `otherwise`."""
+    layout = None if layout is None else lookup("layout", layout, {name: name for name in LAYOUTS})
+    usual: OutputKind = "safetensors" if layout == OPENVINO else "folder" if layout else otherwise
+    kind = output_kind(Path(output)) if output else usual
+    if layout and kind not in (usual, "safetensors"):
+        names = "NAME.safetensors" if layout == OPENVINO else "a folder or NAME.safetensors"
+        raise GGUFToolError(f"{output}: the {layout} layout is written as {names}")
+    return Target(kind, layout, **options)
+
+
+def named_for(
+    kind: OutputKind, model: Model, *, raw: bool = False, pre_tokenizer: str | None = None, packed: bool = False
+) -> Conversion:
     """The model as that kind of output needs it. A lone safetensors file, like `raw`, keeps the input's names."""
+    model, notes = _without_cache_scales(model)
     with about(model.sources[0].parent if model.files else model.sources[0]):
         if kind == "gguf" and model.naming == "checkpoint":
             named = _carried_to_gguf(model) if raw else arch.to_gguf(model, pre_tokenizer)
-            return replace(named, model=labelled(named.model, named.model.tensors))
+            return Conversion(labelled(named.model, named.model.tensors), notes + named.notes)
         if kind == "folder" and model.naming == "gguf" and not raw:
-            return arch.to_checkpoint(model, pre_tokenizer)
-    if pre_tokenizer:
+            return arch.to_checkpoint(model, pre_tokenizer, packed)
+    if pre_tokenizer and not packed:
         raise GGUFToolError("--pre-tokenizer applies only between a checkpoint and GGUF. In a GGUF, `edit` can set it")
-    return Conversion(model)
+    return Conversion(model, notes)
+
+
+def _without_cache_scales(model: Model) -> tuple[Model, tuple[str, ...]]:
+    if not any(isinstance(tensor.codec, Foreign) for tensor in model.tensors.values()):
+        return model, ()
+    dropped = dict.fromkeys(filter(_CACHE_SCALES.search, model.tensors))
+    note = f"The scales for quantizing the KV cache or outputs are left out: {listing(dropped)}."
+    kept = {name: tensor for name, tensor in model.tensors.items() if name not in dropped}
+    return replace(model, tensors=kept), (note,) if dropped else ()
 
 
 def check_before_download(source: PathLike) -> None:
@@ -94,17 +143,22 @@ def _carried_to_gguf(model: Model) -> Conversion:
         if isinstance(wider := formats.CODECS.get(_WIDER.get(tensor.codec.name, "")), Plain):
             tensors[name] = cast(tensor, wider)
             widened.add(f"GGUF has no {tensor.codec}: those tensors are stored as {wider}, which holds them exactly.")
-    metadata = {CARRIED_PREFIX + key: value for key, value in model.metadata.items()}
+    metadata = {key if key == RECIPROCALS_KEY else CARRIED_PREFIX + key: value for key, value in model.metadata.items()}
     return Conversion(Model(tensors, metadata, sources=model.sources), tuple(sorted(widened)))
 
 
+def label_codec(tensors: Collection[Tensor]) -> Codec | None:
+    """The type that a model is called after. In a small one the embedding outweighs the quantized layers."""
+    return main_codec([tensor for tensor in tensors if tensor.codec.kind == "quantized"] or tensors)
+
+
 def labelled(model: Model, tensors: Mapping[str, Tensor]) -> Model:
-    """The model with the general.file_type that these tensors call for, if most of their weights are floats."""
-    codec = main_codec(tensors.values())
-    if codec not in (F32, F16, BF16):
+    """The model with the general.file_type that these tensors call for, if a preset is named after their type."""
+    codec = label_codec(tensors.values())
+    name = codec and codec.ggml_id is not None and stored_as(codec).name
+    policy = POLICIES.get("mxfp4_moe" if name == "mxfp4" else str(name))
+    if policy is None or (file_type := policy.file_type) is None:
         return model
-    file_type = POLICIES[str(codec)].file_type
-    assert file_type is not None
     return replace(model, metadata={**model.metadata, "general.file_type": Value.of(ValueType.U32, file_type)})
 
 
@@ -114,12 +168,6 @@ def narrowed(plan: Plan, codec: Codec | None) -> Plan:
         return plan
     tensors, steps = dict(plan.model.tensors), dict(plan.steps)
     for name, tensor in plan.model.tensors.items():
-        if tensor.codec == steps[name].codec == F32 and _survives(tensor, codec):
+        if tensor.codec == steps[name].codec == F32 and survives(tensor, codec):
             tensors[name], steps[name] = cast(tensor, codec), Step(codec, "f32 in the input; no value changes")
     return replace(plan, model=replace(plan.model, tensors=tensors), steps=steps)
-
-
-def _survives(tensor: Tensor, codec: Plain) -> bool:
-    chunks = (tensor.values(lo, hi) for lo, hi in Executor(1).chunks(tensor))
-    with np.errstate(over="ignore"):
-        return all(np.array_equal(values.astype(codec.dtype).astype(np.float32), values) for values in chunks)

@@ -12,6 +12,7 @@ from gguftool.containers.detect import HEAD_BYTES, kind_of, kind_of_head
 from gguftool.containers.gguf_header import parse_header
 from gguftool.containers.gguf_read import Shard
 from gguftool.containers.gguf_records import interpreted
+from gguftool.containers.packed import unpacked
 from gguftool.containers.safetensors_read import SafetensorsFile, parse_safetensors
 from gguftool.containers.stored import InputFile
 from gguftool.core import Model
@@ -90,6 +91,9 @@ def open_stored(source: PathLike) -> Model:
 
 
 def open_model(source: PathLike) -> Model:
-    """The model as it is meant: global scales folded into their weights, grids read as their own codecs."""
-    model = open_stored(source)
-    return interpreted(model) if model.naming == "gguf" else model
+    return meant(open_stored(source))
+
+
+def meant(stored: Model) -> Model:
+    """The model as it is meant: scales folded into their weights, grids read as their own codecs."""
+    return interpreted(stored) if stored.naming == "gguf" else unpacked(stored)

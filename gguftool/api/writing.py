@@ -4,20 +4,49 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from itertools import chain
 from pathlib import Path
 from typing import TypeAlias
 
+import numpy as np
+
+from gguftool.api.readback import mismatches
 from gguftool.containers.gguf_records import stored_form
 from gguftool.containers.gguf_write import gguf_files
 from gguftool.containers.output import OutputFile, check_destinations, write_files
-from gguftool.core import Effort, Model, Plan, Shape
+from gguftool.containers.packed.parts import Piece
+from gguftool.core import LOSS, Codec, Effort, Model, Parts, Plan, Shape, Step, Tensor
+from gguftool.errors import GGUFToolError, about
+from gguftool.formats.moves import moved
 from gguftool.recode import apply_plans, check_plan, recode
 from gguftool.run import Executor
 
 Container: TypeAlias = Callable[[Model, Path], list[OutputFile]]
 """Lays a model out in files."""
+
+# A layout encodes a row to learn its global scale. In an outline, this peak keeps any weight within range.
+_ANY_PEAK = 2688 * 2.0**100
+
+
+@dataclass(frozen=True, eq=False)
+class MovingStep(Step):
+    """A step after which the codes and scales move into another codec."""
+
+    then: Codec | None = None
+
+
+def then_moved(step: Step, codec: Codec) -> Step:
+    return MovingStep(**{field.name: getattr(step, field.name) for field in fields(Step)}, then=codec)
+
+
+def final_codec(step: Step) -> Codec:
+    return (step.then if isinstance(step, MovingStep) else None) or step.codec
+
+
+def final_tensors(plan: Plan) -> dict[str, Tensor]:
+    """Good for their types and shapes only."""
+    return {name: replace(tensor, codec=final_codec(plan.steps[name])) for name, tensor in plan.model.tensors.items()}
 
 
 @dataclass(frozen=True)
@@ -32,6 +61,8 @@ class TensorReport:
     packed_bytes: int
     error: float | None
     """Relative RMS error against the input, measured as it was written; None in a dry run."""
+    exact: bool | None
+    """Whether every value is the input's; None in a dry run."""
 
 
 @dataclass(frozen=True)
@@ -74,6 +105,8 @@ class Report:
     total: Totals
     notes: list[str]
     tensors: list[TensorReport]
+    mismatches: list[str] | None = None
+    """If the output was verified: the tensors that, read back and decoded, are not what the report says."""
 
 
 def as_gguf(model: Model, path: Path, split_max_size: int | None = None) -> list[OutputFile]:
@@ -86,10 +119,12 @@ def write_plans(
     executor: Executor,
     *,
     effort: Effort = Effort.NORMAL,
+    lossless: bool = False,
+    verify: bool = False,
     force: bool = False,
     dry_run: bool = False,
 ) -> list[Report]:
-    """Carry out plans for one source, in one pass over it."""
+    """Carry out plans for one source, in one pass over it. If `lossless`, the first value that changes is an error."""
     plans = [plan for plan, _ in outputs]
     for plan in plans:
         check_plan(plan)
@@ -101,27 +136,61 @@ def write_plans(
 
     # Finding global scales reads the weights, which neither a dry run nor a refusal should wait for.
     if dry_run or any(step.codec.needs_peak for plan in plans for step in plan.steps.values()):
-        layouts = lay_out([_outline(plan) for plan in plans])
-    if not dry_run:
-        layouts = lay_out(apply_plans(plans, effort, executor))
+        layouts = lay_out([_finished(_outline(plan), plan, lossless=False) for plan in plans])
+    if not dry_run or lossless:
+        recoded = zip(apply_plans(plans, effort, executor), plans, strict=True)
+        layouts = lay_out([_finished(model, plan, lossless) for model, plan in recoded])
     measured = {} if dry_run else write_files(list(chain(*layouts)), executor)
 
     reports = []
-    for plan, layout in zip(plans, layouts, strict=True):
-        errors = {placement.name: measured.get(placement, 0.0) for file in layout for placement in file.placements}
+    for (plan, path), layout in zip(outputs, layouts, strict=True):
+        placements = (placement for file in layout for placement in file.placements if placement in measured)
+        errors = {p.tensor.weight if isinstance(p.tensor, Piece) else p.name: measured[p] for p in placements}
         rows = [_tensor_report(plan, name, None if dry_run else errors.get(name, 0.0)) for name in plan.model.tensors]
-        size = sum(file.size for file in layout)
-        reports.append(Report([file.path for file in layout], dry_run, size, Totals.of(rows), list(plan.notes), rows))
+        size, paths = sum(file.size for file in layout), [file.path for file in layout]
+        report = Report(paths, dry_run, size, Totals.of(rows), list(plan.notes), rows)
+        if verify and not dry_run:
+            written = path if path.is_dir() else paths[0]
+            report = replace(report, mismatches=mismatches(plan.model, written, errors, executor))
+        reports.append(report)
     return reports
 
 
 def _outline(plan: Plan) -> Model:
     """The plan's result, good for its types and shapes only."""
-    tensors = {name: recode(tensor, plan.steps[name].codec) for name, tensor in plan.model.tensors.items()}
+    tensors = {}
+    for name, tensor in plan.model.tensors.items():
+        codec = plan.steps[name].codec
+        tensors[name] = recode(tensor, codec, peaks=np.full(tensor.matrices, _ANY_PEAK) if codec.needs_peak else None)
     return replace(plan.model, tensors=tensors)
+
+
+def _finished(recoded: Model, plan: Plan, lossless: bool) -> Model:
+    tensors = {name: moved(tensor, final_codec(plan.steps[name])) for name, tensor in recoded.tensors.items()}
+    for name, tensor in tensors.items():
+        if lossless and tensor.size and tensor.codec != plan.model.tensors[name].codec:
+            tensors[name] = _never_rounded(tensor, plan.model.tensors[name].codec)
+            # Nearly all that would fail does so in its first row, before anything is written.
+            with about(name):
+                tensors[name].read(0, 1)
+    return replace(recoded, tensors=tensors)
+
+
+def _never_rounded(tensor: Tensor, source: Codec) -> Tensor:
+    def read(lo: int, hi: int) -> Parts:
+        parts = tensor.read(lo, hi)
+        if LOSS in parts and parts[LOSS][:, 0].any():
+            raise GGUFToolError(
+                f"storing its {source} as {tensor.codec} would round it, which --lossless forbids. "
+                "`gguftool dequant` writes the values exactly"
+            )
+        return parts
+
+    return replace(tensor, read=read)
 
 
 def _tensor_report(plan: Plan, name: str, error: float | None) -> TensorReport:
     tensor, step = plan.model.tensors[name], plan.steps[name]
-    sizes = tensor.nbytes, step.codec.nbytes(tensor.shape), step.codec.packed_nbytes(tensor.shape)
-    return TensorReport(name, tensor.shape, tensor.codec.name, step.codec.name, step.reason, *sizes, error)
+    codec, exact = final_codec(step), None if error is None else error == 0
+    sizes = tensor.nbytes, codec.nbytes(tensor.shape), codec.packed_nbytes(tensor.shape)
+    return TensorReport(name, tensor.shape, tensor.codec.name, codec.name, step.reason, *sizes, error, exact)

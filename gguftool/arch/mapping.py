@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -19,8 +19,11 @@ from gguftool.arch.table import Architecture, Row
 from gguftool.arch.tokenizer.reading import read_vocabulary
 from gguftool.arch.tokenizer.vocabulary import Vocabulary
 from gguftool.arch.tokenizer.writing import special_id_settings, tokenizer_files
-from gguftool.containers.checkpoint_read import CONFIG, check_unpacked, side_json, some_of
+from gguftool.containers.checkpoint_read import CONFIG, side_json, some_of
 from gguftool.containers.json_text import json_bytes
+from gguftool.containers.packed import stated_method
+from gguftool.containers.packed.nvfp4 import INPUT_SCALE, RECIPROCALS_KEY
+from gguftool.containers.packed.parts import stem_of
 from gguftool.core import Model, Shape, Tensor
 from gguftool.errors import GGUFToolError, about
 from gguftool.formats.plain import BF16, F16, F32, Plain
@@ -38,6 +41,8 @@ class Conversion:
     model: Model
     notes: tuple[str, ...] = ()
     """What was left out, and where the other runtime will differ."""
+    origins: Mapping[str, tuple[str, int]] = field(default_factory=dict)
+    """For a checkpoint's tensor, the GGUF's that it comes from, and which of that one's matrices it is."""
 
 
 def to_gguf(model: Model, pre_tokenizer: str | None = None) -> Conversion:
@@ -70,15 +75,20 @@ def to_gguf(model: Model, pre_tokenizer: str | None = None) -> Conversion:
     typed = {"general.architecture": Value.of(ValueType.STRING, architecture.gguf)}
     # llama.cpp keeps a few keys of an architecture among the tokenizer's.
     typed |= {key if key.startswith("tokenizer.") else f"{architecture.gguf}.{key}": v for key, v in settings.items()}
+    typed |= _reciprocals(model)
     notes += vocabulary.caveats
     return Conversion(Model(mapped, typed | vocabulary.metadata(), sources=model.sources), tuple(notes))
+
+
+def _reciprocals(model: Model) -> dict[str, Value]:
+    return {key: value for key, value in model.metadata.items() if key == RECIPROCALS_KEY}
 
 
 def architecture_of(model: Model) -> tuple[Architecture, Config]:
     """A checkpoint's architecture, and its config made complete and checked. Its tensors play no part."""
     if CONFIG not in model.files:
         raise GGUFToolError(f"no {CONFIG} goes with it, so its architecture is unknown. {_RAW}")
-    check_unpacked(model)
+    stated_method(model)
     given = side_json(model, CONFIG)
     if given.get("model_type") == "gemma3" and isinstance(given.get("text_config"), dict):
         given = given | given["text_config"] | {"model_type": "gemma3_text"}
@@ -145,9 +155,26 @@ def _apply(rows: Iterable[Row], tensors: Mapping[str, Tensor], forward: bool) ->
         given = list(map(_as_expected, names, given, shapes))
         with about(names[0]):
             mapped |= zip(new_names, (row.view.to_gguf if forward else row.view.to_checkpoint)(given), strict=True)
+            mapped |= _input_scales([left.pop(_input_scale(name), None) for name in names], given, new_names)
     if left:
         raise GGUFToolError(f"its architecture has no place for {some_of(list(left))}. {_RAW}")
     return mapped
+
+
+def _input_scale(name: str) -> str:
+    return stem_of(name) + INPUT_SCALE
+
+
+def _input_scales(
+    scales: Sequence[Tensor | None], weights: Sequence[Tensor], names: Sequence[str]
+) -> dict[str, Tensor]:
+    """NVFP4's activation scales under their weights' new names. There is one for each stacked matrix."""
+    given = [scale for scale, weight in zip(scales, weights, strict=True) if scale and weight.codec.name == "nvfp4"]
+    if len(given) < len(weights):
+        return {}
+    numbers = np.concatenate([scale.values(0, scale.rows).reshape(-1) for scale in given])
+    shares = numbers[:, None] if len(names) == len(numbers) else [numbers] * len(names)
+    return {_input_scale(name): views.constant(share, F32) for name, share in zip(names, shares, strict=True)}
 
 
 def _as_expected(name: str, tensor: Tensor, shape: Shape) -> Tensor:
@@ -168,21 +195,24 @@ def _gguf_shapes(row: Row, given: Sequence[Tensor]) -> list[Shape]:
     return [tensor.shape for tensor in row.view.to_gguf(stand_ins)]
 
 
-def to_checkpoint(model: Model, pre_tokenizer: str | None = None) -> Conversion:
-    """A GGUF, whoever made it, as transformers knows it. Tensors keep their codecs unless a view must decode them."""
+def to_checkpoint(model: Model, pre_tokenizer: str | None = None, packed: bool = False) -> Conversion:
+    """A GGUF, whoever made it, as transformers knows it. Tensors keep their codecs unless a view must decode them.
+
+    Only a checkpoint that will be `packed` has a use for NVFP4's activation scales.
+    """
     name = model.get("general.architecture")
     architecture = next((known for known in ARCHITECTURES if known.gguf == name and known.claims(model)), None)
     if architecture is None:
         known = sorted({known.gguf for known in ARCHITECTURES})
         cause = f"this variant of {name}" if name in known else f"the architecture {shown(name)}"
         raise GGUFToolError(f"gguftool has no table for {cause}, only for {', '.join(known)}. {_RAW}")
-    # NVFP4's activation scales never enter the weights, and rope's factors go into the config.
-    tensors = {n: t for n, t in model.tensors.items() if n not in rope.TENSORS and not n.endswith(".input_scale")}
+    # Rope's factors go into the config.
+    tensors = {n: t for n, t in model.tensors.items() if n not in rope.TENSORS and (packed or INPUT_SCALE not in n)}
     if _EMBEDDING not in tensors or not tensors[_EMBEDDING].shape:
         raise GGUFToolError(f"it lacks the matrix {_EMBEDDING}, which its architecture needs. {_RAW}")
     tied = _HEAD not in tensors or _same_data(tensors[_EMBEDDING], tensors[_HEAD])
     if tied:
-        tensors.pop(_HEAD, None)
+        tensors = {name: tensor for name, tensor in tensors.items() if name not in (_HEAD, _input_scale(_HEAD))}
 
     config: dict[str, Any] = {"architectures": [architecture.class_name], "model_type": architecture.model_type}
     config |= {"vocab_size": tensors[_EMBEDDING].shape[0], "tie_word_embeddings": tied}
@@ -191,6 +221,8 @@ def to_checkpoint(model: Model, pre_tokenizer: str | None = None) -> Conversion:
             config[key.config] = key.from_gguf(model, config)
     config |= architecture.more_config(model)
     mapped = _apply(architecture.rows(config, tied), tensors, forward=False)
+    rows = architecture.rows(config, tied)
+    origins = {name: (row.gguf[0], matrix) for row in rows for matrix, name in enumerate(row.checkpoint)}
     config = {key: setting for key, setting in config.items() if key[0] != "_"} | dict(architecture.assumes(config))
     if architecture.rope:
         config |= rope.rope_to_config(architecture.rope, model, config)
@@ -202,4 +234,6 @@ def to_checkpoint(model: Model, pre_tokenizer: str | None = None) -> Conversion:
     if not architecture.head:
         files |= pooling_files(model)
     notes = () if vocabulary else ("The GGUF holds no tokenizer, so the folder has none.",)
-    return Conversion(Model(mapped, {}, files, "checkpoint", model.sources), notes)
+    return Conversion(
+        Model(mapped, _reciprocals(model) if packed else {}, files, "checkpoint", model.sources), notes, origins
+    )

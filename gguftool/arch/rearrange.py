@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gguftool import views
+from gguftool.containers.packed.mxfp4 import Transposed
 from gguftool.core import DATA, Parts, Shape, Tensor
 from gguftool.formats.plain import BF16, F32, Plain
 from gguftool.recode import check_recodable
@@ -83,6 +84,8 @@ def rotary(heads: int) -> View:
 
 
 def _transposed(tensor: Tensor) -> Tensor:
+    if isinstance(tensor, Transposed) and tensor.packed:
+        return tensor.packed
     return views.transpose(tensor if isinstance(tensor.codec, Plain) else cast(tensor))
 
 

@@ -17,6 +17,7 @@ COMMANDS = {
     "convert": "convert:convert",
     "imatrix": "imatrix:imatrix",
     "eval": "eval:eval",
+    "repack-nvfp4": "repack:repack_nvfp4",
     "hash": "hash:hash",
     "diff": "diff:diff",
     "edit": "edit:edit",

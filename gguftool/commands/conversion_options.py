@@ -13,3 +13,11 @@ ShardSize = Annotated[
     str | None,
     typer.Option(metavar="SIZE", help="Write shards of at most this size, such as 500M. A folder's default is 5G."),
 ]
+Layout = Annotated[
+    str | None,
+    typer.Option(metavar="NAME", help="Keep weights packed in safetensors: compressed-tensors, modelopt or openvino."),
+]
+Lossless = Annotated[bool, typer.Option("--lossless", help="Fail rather than round any value.")]
+Verify = Annotated[
+    bool, typer.Option("--verify", help="Read the output back, decode both sides, and exit with 1 if they differ.")
+]

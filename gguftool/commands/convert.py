@@ -3,7 +3,7 @@ from typing import Annotated, Any
 import typer
 
 import gguftool
-from gguftool.commands.conversion_options import PreTokenizer, Raw, ShardSize
+from gguftool.commands.conversion_options import Layout, Lossless, PreTokenizer, Raw, ShardSize, Verify
 from gguftool.commands.options import DryRun, Force, Input, Json, Output, Quiet, Threads
 from gguftool.commands.policy_options import EffortOption, with_policy_options
 from gguftool.commands.report import show_reports
@@ -21,10 +21,13 @@ def convert(
     source: Input,
     output: Output = None,
     policy: Policy = None,
+    layout: Layout = None,
     raw: Raw = False,
     pre_tokenizer: PreTokenizer = None,
     effort: EffortOption = Effort.NORMAL,
     split_max_size: ShardSize = None,
+    lossless: Lossless = False,
+    verify: Verify = False,
     dry_run: DryRun = False,
     force: Force = False,
     threads: Threads = None,
@@ -36,15 +39,19 @@ def convert(
 
     The output's name decides what it is: NAME.gguf, NAME.safetensors, or else a folder that transformers loads.
     Weights keep their values unless there is a policy. From GGUF to GGUF, an old file is rewritten in today's form.
+    A packed checkpoint (compressed-tensors, ModelOpt, GPTQ, AWQ, FP8, MXFP4) keeps its codes where a ggml type holds
+    them, and is otherwise decoded to 16 bits, with the error reported.
 
     \b
     Examples:
       gguftool convert hf://HuggingFaceTB/SmolLM2-135M-Instruct --policy q4_k_m
       gguftool convert model.gguf -o folder/
+      gguftool convert model-q4_sym128.gguf --layout compressed-tensors -o folder/
       gguftool convert unet.safetensors --raw --policy q8_0
     """
     options |= {"policy": policy, "raw": raw, "pre_tokenizer": pre_tokenizer, "effort": effort}
+    options |= {"layout": layout, "lossless": lossless, "verify": verify}
     options |= {"split_max_size": split_max_size, "dry_run": dry_run, "force": force, "threads": threads}
     with progress_bar("convert", quiet) as progress:
         report = gguftool.convert(source, output, progress=progress, **options)  # type: ignore[operator]
-    show_reports([report], as_json=as_json, quiet=quiet, per_tensor=dry_run or policy is not None)
+    show_reports([report], as_json=as_json, quiet=quiet, per_tensor=dry_run or policy is not None or layout is not None)

@@ -6,7 +6,9 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from gguftool.commands.terminal import byte_size, show, show_json, show_table
+import typer
+
+from gguftool.commands.terminal import byte_size, counted, percent, say, shape_text, show, show_json, show_table
 
 if TYPE_CHECKING:
     from gguftool.api.writing import Report, TensorReport
@@ -15,7 +17,10 @@ _SIZES = (">before", ">in file", ">packed")
 
 
 def show_reports(reports: Sequence[Report], *, as_json: bool, quiet: bool, per_tensor: bool = True) -> None:
-    """The report for each output. As JSON, one output gives an object and several a list."""
+    """The report for each output. As JSON, one output gives an object and several a list.
+
+    Exits with 1 if one failed its verification.
+    """
     if as_json:
         show_json(reports[0] if len(reports) == 1 else list(reports))
     elif not quiet:
@@ -25,22 +30,27 @@ def show_reports(reports: Sequence[Report], *, as_json: bool, quiet: bool, per_t
             if per_tensor:
                 _show_tensors(report)
             _show_summary(report)
+    failed = [(report.files[0], report.mismatches) for report in reports if report.mismatches]
+    for path, names in failed:
+        say(f"error: {path} does not decode as the input does in {counted(len(names), 'tensor')}, such as {names[0]}")
+    if failed:
+        raise typer.Exit(1)
 
 
 def _error_column(report: Report, cell: str) -> list[str]:
     return [] if report.dry_run else [cell]
 
 
-def _percent(error: float | None) -> str:
-    return f"{error:.2%}" if error and error >= 5e-5 else f"{error:.0e}" if error else "0"
+def _error_text(error: float | None) -> str:
+    return percent(error) if error else "exact"
 
 
 def _show_tensors(report: Report) -> None:
     rows = (
         (
-            *(tensor.name, " x ".join(map(str, tensor.shape)), tensor.source_type, _target(tensor)),
+            *(tensor.name, shape_text(tensor.shape), tensor.source_type, _target(tensor)),
             *map(byte_size, (tensor.source_bytes, tensor.bytes, tensor.packed_bytes)),
-            *_error_column(report, _percent(tensor.error)),
+            *_error_column(report, _error_text(tensor.error)),
             tensor.reason,
         )
         for tensor in report.tensors
@@ -65,7 +75,7 @@ def _show_summary(report: Report) -> None:
             *(*types, totals.tensors),
             *map(byte_size, (totals.source_bytes, totals.bytes, totals.packed_bytes)),
             f"{totals.bits_per_weight:.2f}",
-            *_error_column(report, _percent(totals.error)),
+            *_error_column(report, _error_text(totals.error)),
         )
         for types, totals in [*lines, (("total", ""), report.total)]
     )
@@ -76,3 +86,6 @@ def _show_summary(report: Report) -> None:
     others = f" and {len(report.files) - 1} more" if len(report.files) > 1 else ""
     verb = "Would write" if report.dry_run else "Wrote"
     show(f"{verb} {report.files[0]}{others} ({byte_size(report.file_bytes)})", style="bold")
+    if report.mismatches == []:
+        outcome = "to within the errors above" if report.total.error else "exactly"
+        show(f"Verified: read back, it decodes as the input does, {outcome}.", style="bold")

@@ -3,6 +3,7 @@ from typing import Annotated, Any
 import typer
 
 import gguftool
+from gguftool.commands.conversion_options import Layout, Lossless, Verify
 from gguftool.commands.options import DryRun, Force, Input, Json, Output, Quiet, SplitMaxSize, Threads
 from gguftool.commands.policy_options import EffortOption, with_policy_options
 from gguftool.commands.report import show_reports
@@ -20,9 +21,12 @@ def requant(
         ),
     ] = None,
     output: Output = None,
+    layout: Layout = None,
     effort: EffortOption = Effort.NORMAL,
     split_max_size: SplitMaxSize = None,
     keep_split: Annotated[bool, typer.Option("--keep-split", help="Write the same shards as the input has.")] = False,
+    lossless: Lossless = False,
+    verify: Verify = False,
     dry_run: DryRun = False,
     force: Force = False,
     threads: Threads = None,
@@ -39,6 +43,7 @@ def requant(
     Examples:
       gguftool requant model.gguf --policy q4_asym64
       gguftool requant model.gguf --policy q4_k_m --policy q8_0 --imatrix imatrix.gguf
+      gguftool requant model.gguf --policy q4_sym128 --layout compressed-tensors -o folder/
       gguftool requant model.gguf --policy q4_k_m --tensor-type attn_v=q8_0 --dry-run
     """
     with progress_bar("requant", quiet) as progress:
@@ -46,9 +51,12 @@ def requant(
             source,
             policy,
             output,
+            layout=layout,
             effort=effort,
             split_max_size=split_max_size,
             keep_split=keep_split,
+            lossless=lossless,
+            verify=verify,
             dry_run=dry_run,
             force=force,
             threads=threads,

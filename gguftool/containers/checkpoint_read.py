@@ -132,17 +132,6 @@ def read_checkpoint_shards(path: Path) -> tuple[list[SafetensorsFile], dict[str,
     return shards, {name: folder / name for name in members.side_files}
 
 
-def check_unpacked(model: Model) -> None:
-    """Refuse a checkpoint whose tensors are codes and scales, which would pass for weights."""
-    packing = side_json(model, CONFIG).get("quantization_config")
-    if packing or model.files.keys() & {"hf_quant_config.json", "quantize_config.json"}:
-        method = packing.get("quant_method") if isinstance(packing, dict) else None
-        raise GGUFToolError(
-            f"its weights are packed by {method or 'a quantizer'} (it has a quantization_config), which gguftool does "
-            "not unpack. Use the unquantized checkpoint"
-        )
-
-
 def side_bytes(file: bytes | Path) -> bytes:
     if isinstance(file, bytes):
         return file

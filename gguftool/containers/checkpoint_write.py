@@ -10,11 +10,13 @@ from pathlib import Path
 from gguftool.containers.checkpoint_read import CONFIG, INDEX_SUFFIX, SIDE_FILES, WEIGHTS, side_bytes, side_json
 from gguftool.containers.json_text import json_bytes
 from gguftool.containers.output import OutputFile, is_among
+from gguftool.containers.packed import QUANTIZATION
 from gguftool.containers.safetensors_write import safetensors_file
 from gguftool.core import Codec, Model, Tensor
 from gguftool.errors import GGUFToolError, about
 
 SHARD_SIZE = 5 * 10**9
+_OWN_KEYS = "gguftool."
 _TORCH_DTYPES = {"f64": "float64", "f32": "float32", "f16": "float16", "bf16": "bfloat16"}
 _WEIGHT_FILES = (WEIGHTS, WEIGHTS + INDEX_SUFFIX, "model-*-of-*.safetensors")
 
@@ -45,17 +47,23 @@ def _small_file(path: Path, content: bytes) -> OutputFile:
     return OutputFile(path, content, len(content))
 
 
+def dtype_settings(tensors: Iterable[Tensor]) -> dict[str, str]:
+    """The config's keys for the float type that holds the most weights."""
+    codec = main_codec(tensor for tensor in tensors if tensor.codec.name in _TORCH_DTYPES)
+    return dict.fromkeys(("dtype", "torch_dtype"), _TORCH_DTYPES[codec.name]) if codec else {}
+
+
 def _config(model: Model) -> bytes:
-    """config.json, naming the dtype that the weights have now."""
+    """config.json, naming the dtype that the weights have now. In a packed model, most floats are only scales."""
     config = side_json(model, CONFIG)
-    codec = main_codec(tensor for tensor in model.tensors.values() if tensor.codec.name in _TORCH_DTYPES)
-    if codec and "model_type" in config:
-        config |= dict.fromkeys(("dtype", "torch_dtype"), _TORCH_DTYPES[codec.name])
+    if "model_type" in config and QUANTIZATION not in config:
+        config |= dtype_settings(model.tensors.values())
     return json_bytes(config) + b"\n"
 
 
 def _weight_files(model: Model, folder: Path, max_size: int) -> list[OutputFile]:
     """A tensor that alone passes `max_size` gets a shard to itself."""
+    texts = {key: value.data for key, value in model.metadata.items() if key.startswith(_OWN_KEYS)}
     shards: list[dict[str, Tensor]] = [{}]
     size = 0
     for name, tensor in model.tensors.items():
@@ -67,11 +75,11 @@ def _weight_files(model: Model, folder: Path, max_size: int) -> list[OutputFile]
         shards[-1][name] = tensor
         size += needs
     if len(shards) == 1:
-        return [safetensors_file(model.tensors, {}, folder / WEIGHTS)]
+        return [safetensors_file(model.tensors, texts, folder / WEIGHTS)]
     named = {f"model-{number:05}-of-{len(shards):05}.safetensors": shard for number, shard in enumerate(shards, 1)}
     index = {
         "metadata": {"total_size": sum(tensor.nbytes for tensor in model.tensors.values())},
         "weight_map": {tensor: file for file, shard in named.items() for tensor in shard},
     }
-    files = [safetensors_file(shard, {}, folder / file) for file, shard in named.items()]
+    files = [safetensors_file(shard, texts, folder / file) for file, shard in named.items()]
     return [*files, _small_file(folder / (WEIGHTS + INDEX_SUFFIX), json_bytes(index) + b"\n")]

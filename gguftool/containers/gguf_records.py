@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from functools import cache
 
 from gguftool import formats
 from gguftool.core import DATA, LOSS, Model, Parts, Tensor
@@ -12,7 +11,7 @@ from gguftool.formats.fp4 import GLOBAL_SCALE, NVFP4_BLOCKS, SCALED_NVFP4
 from gguftool.formats.grids import CarriedGrid
 from gguftool.formats.plain import F32
 from gguftool.metadata import Value, ValueType
-from gguftool.run import CHUNK_WEIGHTS
+from gguftool.run import CHUNK_WEIGHTS, remember_last
 
 # Two arrays of strings, side by side. Files with these keys are out in the world: never change their meaning.
 GRID_TENSORS_KEY = "gguftool.grid.tensors"
@@ -66,10 +65,12 @@ def _with_global_scale(name: str, blocks: Tensor, sidecar: Tensor) -> Tensor:
             f"not {sidecar.size} of type {sidecar.codec}"
         )
 
+    read_scales = remember_last(lambda: sidecar.values(0, sidecar.rows).reshape(-1, 1))
+
     def read(lo: int, hi: int) -> Parts:
         import numpy as np
 
-        scales = sidecar.values(0, sidecar.rows).reshape(-1, 1)
+        scales = read_scales()
         return {**blocks.read(lo, hi), GLOBAL_SCALE: scales[np.arange(lo, hi) // (blocks.rows // sidecar.size)]}
 
     return Tensor(blocks.shape, SCALED_NVFP4, read)
@@ -99,9 +100,12 @@ def _without_global_scale(tensor: Tensor) -> tuple[Tensor, Tensor]:
 
     height = tensor.rows // tensor.matrices
 
-    @cache
+    known: dict[int, np.float32] = {}
+
     def scale_of(matrix: int) -> np.float32:
-        return np.float32(tensor.read(matrix * height, matrix * height + 1)[GLOBAL_SCALE][0, 0])
+        if matrix not in known:
+            known[matrix] = np.float32(tensor.read(matrix * height, matrix * height + 1)[GLOBAL_SCALE][0, 0])
+        return known[matrix]
 
     def read_blocks(lo: int, hi: int) -> Parts:
         parts = tensor.read(lo, hi)

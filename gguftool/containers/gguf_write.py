@@ -6,6 +6,7 @@ import io
 import struct
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from gguftool.containers.gguf_header import ALIGNMENT_KEY, MAGIC, alignment_of, padded, parse_header
@@ -34,12 +35,7 @@ def shard_files(
 ) -> list[OutputFile]:
     """Shards named after `path`. The size counts the header; a tensor that alone passes it gets a shard to itself."""
     alignment = alignment_of(model.metadata.get(ALIGNMENT_KEY))
-    # Each file is read on its own, so each must state an alignment that is not the default.
-    repeated = {key: value for key, value in model.metadata.items() if key == ALIGNMENT_KEY}
-
-    def metadata(index: int, count: int) -> dict[str, Value]:
-        return {**(repeated if index else model.metadata), **split_metadata(index, count, len(model.tensors))}
-
+    metadata = partial(_shard_metadata, model)
     groups: list[dict[str, Tensor]] = [{}]
     header_size, data_size = len(_preamble(0, metadata(0, 1))), 0
     for name, tensor in model.tensors.items():
@@ -50,11 +46,22 @@ def shard_files(
             header_size, data_size = len(_preamble(0, metadata(1, 1))), 0
         groups[-1][name] = tensor
         header_size, data_size = header_size + entry_size, data_size + tensor_size
-    count = len(groups)
+    return grouped_files(model, groups, path)
+
+
+def grouped_files(model: Model, groups: Sequence[Mapping[str, Tensor]], path: Path) -> list[OutputFile]:
+    """A shard for each group of the model's tensors."""
+    count, metadata = len(groups), partial(_shard_metadata, model)
     if count > 0xFFFF:
         raise GGUFToolError(f"{path}: that makes {count:,} shards, and GGUF allows 65,535. Choose larger ones")
     files = [_gguf_file(group, metadata(i, count), shard_path(path, i, count)) for i, group in enumerate(groups)]
     return _superseding(files, existing_shards(path), model)
+
+
+def _shard_metadata(model: Model, index: int, count: int) -> dict[str, Value]:
+    # Each file is read on its own, so each must state an alignment that is not the default.
+    kept = {key: value for key, value in model.metadata.items() if index == 0 or key == ALIGNMENT_KEY}
+    return kept | split_metadata(index, count, len(model.tensors))
 
 
 def _superseding(files: list[OutputFile], earlier: Sequence[Path], model: Model) -> list[OutputFile]:

@@ -30,10 +30,10 @@ class MXFP4Blocks(ScalarBlocks):
         records["e"] = (scales.scale.view("u4") >> 23) + 1
 
     def read_scales(self, records: NDArray[Any]) -> Scales:
-        return Scales(self._byte_values.take(records["e"]))
+        return Scales(self.byte_values.take(records["e"]))
 
     @cached_property
-    def _byte_values(self) -> Floats:
+    def byte_values(self) -> Floats:
         import numpy as np
 
         return np.ldexp(np.float32(1), np.arange(256) - 128)
@@ -50,10 +50,10 @@ class NVFP4Blocks(ScalarBlocks):
         records["scales"] = np.where(normal < 8, (scales.scale * 1024).astype("i4"), normal).reshape(-1, 4)
 
     def read_scales(self, records: NDArray[Any]) -> Scales:
-        return Scales(self._byte_values.take(records["scales"]).reshape(-1))
+        return Scales(self.byte_values.take(records["scales"]).reshape(-1))
 
     @cached_property
-    def _byte_values(self) -> Floats:
+    def byte_values(self) -> Floats:
         """ggml ignores the sign bit, and reads 0x7F, E4M3's NaN, as 0."""
         import numpy as np
 

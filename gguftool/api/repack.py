@@ -1,0 +1,59 @@
+"""`gguftool repack-nvfp4`."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from gguftool.api.destination import default_output, output_kind, target_of
+from gguftool.api.pipeline import plans_for
+from gguftool.api.source import PathLike, is_gguf, open_model
+from gguftool.api.writing import Report, write_plans
+from gguftool.containers.checkpoint_read import CONFIG
+from gguftool.containers.packed import COMPRESSED_TENSORS, MODELOPT
+from gguftool.errors import GGUFToolError, lookup
+from gguftool.formats.fp4 import NVFP4_BLOCKS
+from gguftool.run import Executor, Progress
+
+
+def repack_nvfp4(
+    source: PathLike,
+    output: PathLike | None = None,
+    *,
+    layout: str | None = None,
+    keep_codes: bool = False,
+    raw: bool = False,
+    pre_tokenizer: str | None = None,
+    split_max_size: int | str | None = None,
+    lossless: bool = False,
+    verify: bool = False,
+    dry_run: bool = False,
+    force: bool = False,
+    threads: int | None = None,
+    progress: Progress | None = None,
+) -> Report:
+    """Move an NVFP4 model between GGUF, compressed-tensors and ModelOpt, keeping its codes and scales.
+
+    Without `output` or `layout`, a GGUF becomes a compressed-tensors folder beside it, and a checkpoint a GGUF.
+    """
+    executor = Executor(threads, progress)
+    layout = layout and lookup("layout", layout, {name: name for name in (COMPRESSED_TENSORS, MODELOPT)})
+    model = open_model(source)
+    if not any(tensor.codec.name == NVFP4_BLOCKS.name for tensor in model.tensors.values()):
+        raise GGUFToolError(
+            f"{source} holds no nvfp4 tensor. `gguftool requant --policy nvfp4` quantizes a model, and "
+            "`gguftool convert` moves other packed weights"
+        )
+    to_safetensors = output_kind(Path(output)) != "gguf" if output else is_gguf(model.sources[0])
+    target = target_of(
+        output,
+        layout or (COMPRESSED_TENSORS if to_safetensors else None),
+        # Without a config there is no architecture to map, so the tensors keep their names.
+        raw=raw or (model.naming == "checkpoint" and CONFIG not in model.files),
+        pre_tokenizer=pre_tokenizer,
+        exact=True,
+        # A file that came from a GGUF goes back to what it was.
+        keep_codes=keep_codes or model.naming == "gguf",
+    )
+    path = Path(output) if output else default_output(source, target.ending(None if target.layout else "nvfp4"))
+    outputs, container = [(plans_for(model, target)[0], path)], target.container(split_max_size)
+    return write_plans(outputs, container, executor, lossless=lossless, verify=verify, force=force, dry_run=dry_run)[0]

@@ -1,0 +1,62 @@
+"""MXFP4 as gpt-oss has it: `_blocks` U8 [E, N, K/32, 16], two neighbours to a byte, and `_scales` U8 [E, N, K/32]."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from gguftool import views
+from gguftool.containers.packed.parts import Stored
+from gguftool.core import DATA, Hints, Parts, Tensor
+from gguftool.errors import GGUFToolError
+from gguftool.formats.foreign import pairs_in
+from gguftool.formats.fp4 import MXFP4
+from gguftool.formats.plain import BF16
+
+
+@dataclass(frozen=True, eq=False)
+class Transposed(Tensor):
+    """The unquantized model's experts are the transpose of the packed ones. Transposing again gives those back."""
+
+    packed: Tensor | None = None
+
+
+def mxfp4_weight(codes: Tensor, scales: Tensor) -> Tensor:
+    """From rows of paired codes and rows of exponents."""
+
+    def read(lo: int, hi: int) -> Parts:
+        exponents = scales.read(lo, hi)[DATA]
+        records = np.empty(exponents.size, MXFP4.layout.dtype)
+        records["e"] = exponents.reshape(-1)
+        pairs_in(MXFP4).pack(codes.read(lo, hi)[DATA], records)
+        return MXFP4.parts(records, hi - lo)
+
+    return Tensor((*scales.shape[:-1], MXFP4.block * scales.shape[-1]), MXFP4, read)
+
+
+def read_gpt_oss(stored: Stored) -> None:
+    for name in stored.stems("_blocks", ["u8"]):
+        scales = stored.matrix(f"{name}_scales", ["u8"])
+        blocks = stored.take(f"{name}_blocks", ["u8"], (*scales.shape, 16))
+        if len(scales.shape) != 3:
+            raise GGUFToolError(f"{name}_scales has the shape {list(scales.shape)}, not that of stacked experts")
+        codes = views.reshape(blocks, (*scales.shape[:-1], 16 * scales.shape[-1]))
+        stored.put(f"{name}_blocks", name, _transposed(mxfp4_weight(codes, scales)))
+
+
+def _transposed(packed: Tensor) -> Transposed:
+    """As bf16, which holds every MXFP4 value. Only the blocks in the wanted columns are decoded."""
+    experts, height, width = packed.shape
+
+    def read_columns(expert: int, lo: int, hi: int) -> Parts:
+        first, last = lo // MXFP4.block, -(-hi // MXFP4.block)
+        rows = packed.read(expert * height, (expert + 1) * height)[DATA]
+        values = MXFP4.decode({DATA: rows[:, first * MXFP4.block_bytes : last * MXFP4.block_bytes].copy()})
+        return BF16.encode(values[:, lo - first * MXFP4.block : hi - first * MXFP4.block].T.copy(), Hints())
+
+    def read(lo: int, hi: int) -> Parts:
+        spans = views.by_matrix(lo, hi, width)
+        return views.join([read_columns(e, top - e * width, bottom - e * width) for e, top, bottom in spans])
+
+    return Transposed((experts, width, height), BF16, read, packed=packed)

@@ -1,0 +1,133 @@
+"""NVFP4 in compressed-tensors and in ModelOpt. They differ in names, and in that the first divides by its scales.
+
+codes U8 [N, K/2] | block scales F8_E4M3 [N, K/16] | a global scale and, for W4A4, an input scale, F32
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from gguftool import views
+from gguftool.containers.packed.parts import SCALE_TYPES, Cutter, Stored, numbers, stem_of
+from gguftool.core import DATA, Floats, Model, Parts, Shape, Tensor
+from gguftool.errors import GGUFToolError
+from gguftool.formats.affine import U8
+from gguftool.formats.foreign import PAIRED_NVFP4, plain, unambiguous
+from gguftool.formats.fp4 import GLOBAL_SCALE
+from gguftool.formats.grids import CODES, SCALES
+from gguftool.formats.plain import F32
+from gguftool.metadata import Value, ValueType
+
+INPUT_SCALE = ".input_scale"
+"""Once a model is open, this follows a weight's stem in every naming, and is a multiplier."""
+RECIPROCALS_KEY = "gguftool.nvfp4.reciprocals"
+
+
+@dataclass(frozen=True)
+class Names:
+    codes: str
+    global_scale: str
+    input_scale: str
+    divides: bool
+
+
+COMPRESSED_TENSORS = Names(".weight_packed", ".weight_global_scale", ".input_global_scale", divides=True)
+MODELOPT = Names(".weight", ".weight_scale_2", INPUT_SCALE, divides=False)
+
+
+class Reciprocals:
+    """In float32, 1/(1/x) is often not x. A file records the originals of those, so that a round trip restores them."""
+
+    def __init__(self, model: Model) -> None:
+        text = str(model.get(RECIPROCALS_KEY, ""))
+        pairs = (np.frombuffer(bytes.fromhex(pair), ">f4").tolist() for pair in re.findall(r"\b[0-9a-f]{16}\b", text))
+        # The key outlives a requantization or an edit, so it may only ever decide the last bits.
+        self.recorded = {here: there for here, there in pairs if abs(here * there - 1) < 1e-6}
+        self.originals: dict[float, float] = {}
+
+    def invert(self, scales: Floats) -> Floats:
+        return np.array([self._inverse(scale) for scale in scales.tolist()], np.float32)
+
+    def _inverse(self, scale: float) -> float:
+        inverse = np.float32(self.recorded.get(scale) or 1 / scale)
+        # Neighbouring floats can share a reciprocal. The second takes the next one up, to be told from the first.
+        while self.originals.setdefault(float(inverse), scale) != scale:
+            inverse = np.nextafter(inverse, np.float32(np.inf))
+        return float(inverse)
+
+    def updated(self, metadata: Mapping[str, Value]) -> dict[str, Value]:
+        """The metadata for the other side of the scales inverted so far."""
+        if not self.originals:
+            return dict(metadata)
+        lost = sorted(pair for pair in self.originals.items() if np.float32(1 / pair[0]) != np.float32(pair[1]))
+        text = " ".join(np.array(pair, ">f4").tobytes().hex() for pair in lost)
+        kept = {key: value for key, value in metadata.items() if key != RECIPROCALS_KEY}
+        return kept | ({RECIPROCALS_KEY: Value.of(ValueType.STRING, text)} if lost else {})
+
+
+def _checked(what: str, scales: Floats, matrices: int) -> Floats:
+    if scales.size not in (1, matrices):
+        raise GGUFToolError(f"{what} must be one number for each of its {matrices} matrices, not {scales.size}")
+    # Between these, a scale's reciprocal is finite and positive too.
+    if (bad := scales[~((scales >= 2.0**-126) & (scales <= 2.0**126))]).size:
+        raise GGUFToolError(f"{what} is {bad[0]}, but it must be finite and positive")
+    return np.resize(scales, matrices)
+
+
+def read_nvfp4(stored: Stored, names: Names, reciprocals: Reciprocals) -> None:
+    def multipliers(name: str, matrices: int) -> Floats:
+        scales = _checked(name, numbers(stored.take(name, SCALE_TYPES)).astype(np.float32).reshape(-1), matrices)
+        return reciprocals.invert(scales) if names.divides else scales
+
+    for stem in stored.stems(names.global_scale):
+        codes = stored.matrix(stem + names.codes, ["u8"])
+        if codes.shape[-1] % 8:
+            raise GGUFToolError(f"{stem}{names.codes} has {2 * codes.shape[-1]} columns; nvfp4 needs a multiple of 16")
+        scales = stored.take(f"{stem}.weight_scale", ["f8_e4m3", "u8"], (*codes.shape[:-1], codes.shape[-1] // 8))
+        weight = _weight(codes, scales, multipliers(stem + names.global_scale, codes.matrices))
+        stored.put(stem + names.codes, f"{stem}.weight", weight)
+        if (place := stem + names.input_scale) in stored.left:
+            stored.put(place, stem + INPUT_SCALE, views.constant(multipliers(place, codes.matrices), F32))
+
+
+def _weight(codes: Tensor, scales: Tensor, global_scales: Floats) -> Tensor:
+    def read(lo: int, hi: int) -> Parts:
+        return {
+            CODES: codes.read(lo, hi)[DATA],
+            SCALES: unambiguous(scales.read(lo, hi)[DATA]),
+            GLOBAL_SCALE: global_scales[np.arange(lo, hi) // codes.shape[-2], None],
+        }
+
+    return Tensor((*codes.shape[:-1], 2 * codes.shape[-1]), PAIRED_NVFP4, read)
+
+
+def global_scales(tensor: Tensor) -> Floats:
+    """Of each stacked matrix; 1 for bare blocks."""
+    firsts = range(0, tensor.rows, tensor.rows // tensor.matrices)
+    return np.array([tensor.read(row, row + 1).get(GLOBAL_SCALE, np.ones(1)).item() for row in firsts], np.float32)
+
+
+def nvfp4_pieces(
+    name: str, tensor: Tensor, input_scale: Tensor | None, names: Names, reciprocals: Reciprocals
+) -> dict[str, Tensor]:
+    stem, (*leading, columns), cutter = stem_of(name), tensor.shape, Cutter(name, tensor)
+    # ModelOpt's scales are scalars, and compressed-tensors' are vectors of one.
+    scale_shape: Shape = tensor.shape[:-2] or ((1,) if names.divides else ())
+
+    def stored_scales(what: str, scales: Floats) -> Tensor:
+        scales = _checked(what, scales, tensor.matrices)
+        return views.constant((reciprocals.invert(scales) if names.divides else scales).reshape(scale_shape), F32)
+
+    pieces = {
+        stem + names.codes: cutter.by_row((*leading, columns // 2), U8, CODES),
+        f"{stem}.weight_scale": cutter.by_row((*leading, columns // 16), plain("f8_e4m3"), SCALES),
+        stem + names.global_scale: stored_scales("its global scale", global_scales(tensor)),
+    }
+    if input_scale:
+        given = input_scale.values(0, input_scale.rows).reshape(-1)
+        pieces[stem + names.input_scale] = stored_scales("its input scale", given)
+    return pieces

@@ -1,0 +1,89 @@
+"""Lay a model out in a packed layout: as a folder with its quantization config, or as a lone safetensors file."""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import replace
+from pathlib import Path
+
+from gguftool import views
+from gguftool.containers.checkpoint_read import CONFIG, side_json
+from gguftool.containers.checkpoint_write import checkpoint_files, dtype_settings
+from gguftool.containers.json_text import json_bytes
+from gguftool.containers.output import OutputFile
+from gguftool.containers.packed import (
+    MODELOPT,
+    MODELOPT_CONFIG,
+    OPENVINO,
+    QUANTIZATION,
+    compressed_tensors,
+    modelopt,
+    nvfp4,
+)
+from gguftool.containers.packed.fp8 import fp8_pieces
+from gguftool.containers.packed.openvino import element_type, openvino_pieces
+from gguftool.containers.packed.parts import stem_of
+from gguftool.containers.packed.record import record
+from gguftool.containers.safetensors_write import safetensors_files
+from gguftool.core import Model, Tensor
+from gguftool.errors import GGUFToolError, about
+from gguftool.formats.affine import Affine
+from gguftool.formats.foreign import PAIRED_NVFP4, ScaledFP8
+from gguftool.formats.plain import BF16, Plain
+
+
+def packed_file(layout: str, model: Model, path: Path) -> list[OutputFile]:
+    stored = _in_pieces(layout, model)
+    packed = {
+        name: t.codec for name, t in model.tensors.items() if layout == OPENVINO and not isinstance(t.codec, Plain)
+    }
+    metadata = record(replace(model, metadata=stored.metadata), {n: element_type(c) for n, c in packed.items()}, path)
+    return safetensors_files(replace(stored, metadata=metadata, naming="checkpoint"), path)
+
+
+def packed_folder(layout: str, model: Model, folder: Path, split_max_size: int | None = None) -> list[OutputFile]:
+    stored, files, config = _in_pieces(layout, model), dict(model.files), side_json(model, CONFIG)
+    if layout == MODELOPT:
+        own_file, config[QUANTIZATION] = modelopt.configs(model)
+        files[MODELOPT_CONFIG] = json_bytes(own_file) + b"\n"
+    else:
+        config[QUANTIZATION] = compressed_tensors.quantization_config(model)
+    # transformers decodes NVFP4 to bf16, and then fails in a model of any other dtype.
+    has_nvfp4 = any(tensor.codec == PAIRED_NVFP4 for tensor in model.tensors.values())
+    floats = [replace(t, codec=BF16) if has_nvfp4 else t for t in model.tensors.values()]
+    files[CONFIG] = json_bytes(config | dtype_settings(floats))
+    if model.naming == "gguf":
+        stored = replace(stored, metadata=record(replace(model, metadata=stored.metadata), {}, folder))
+    return checkpoint_files(replace(stored, files=files), folder, split_max_size)
+
+
+def _in_pieces(layout: str, model: Model) -> Model:
+    """The model with only plain tensors: each packed weight as its codes, scales and so on."""
+    reciprocals = nvfp4.Reciprocals(model)
+    names = nvfp4.MODELOPT if layout == MODELOPT else nvfp4.COMPRESSED_TENSORS
+    scaled = [name for name, t in model.tensors.items() if t.codec == PAIRED_NVFP4 or isinstance(t.codec, ScaledFP8)]
+    input_scales = {stem_of(name) + nvfp4.INPUT_SCALE for name in scaled}
+
+    def pieces(name: str, tensor: Tensor) -> dict[str, Tensor]:
+        input_scale = model.tensors.get(stem_of(name) + nvfp4.INPUT_SCALE)
+        if isinstance(tensor.codec, Plain):
+            return {} if name in input_scales else {name: tensor}
+        if layout == OPENVINO:
+            return openvino_pieces(name, tensor)
+        if isinstance(tensor.codec, Affine):
+            return compressed_tensors.integer_pieces(name, tensor)
+        if tensor.codec == PAIRED_NVFP4:
+            return nvfp4.nvfp4_pieces(name, tensor, input_scale, names, reciprocals)
+        found = fp8_pieces(name, tensor, scalar=not names.divides)
+        if input_scale:
+            shape = (input_scale.size,) if names.divides or input_scale.size != 1 else ()
+            found[stem_of(name) + nvfp4.INPUT_SCALE] = views.reshape(input_scale, shape)
+        return found
+
+    stored: list[tuple[str, Tensor]] = []
+    for name, tensor in model.tensors.items():
+        with about(name):
+            stored += pieces(name, tensor).items()
+    if repeated := [name for name, count in Counter(name for name, _ in stored).items() if count > 1]:
+        raise GGUFToolError(f"the {layout} layout would give two tensors the name {repeated[0]}")
+    return replace(model, tensors=dict(stored), metadata=reciprocals.updated(model.metadata))

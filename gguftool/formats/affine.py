@@ -1,0 +1,209 @@
+"""Integer codes under float scales, x = (q - z) · s, and the moves between them and ggml's blocks."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gguftool import formats
+from gguftool.core import DATA, LOSS, Bytes, Codec, Floats, Parts, Shape
+from gguftool.errors import GGUFToolError
+from gguftool.formats import kernels
+from gguftool.formats.foreign import Foreign, Move, plain
+from gguftool.formats.grids import CODES, SCALES, ZEROS, CarriedGrid, Grid, zero_points
+from gguftool.formats.legacy import Q4_0, Q4_1, Q5_0, Q8_0
+from gguftool.formats.openvino_native import Extracted, extract
+from gguftool.formats.plain import F16, F32, Plain
+from gguftool.formats.quantizer import Scales
+from gguftool.formats.scalar import ScalarBlocks
+
+U8 = plain("u8")
+_SYMMETRIC_BITS: dict[Codec, int] = {Q4_0: 4, Q5_0: 5, Q8_0: 8}
+_EXTRACTED = {"q4_1": (4, 32, F16), "q4_k": (4, 32, F16), "q5_1": (8, 32, F16), "q5_k": (8, 32, F16), "q6_k": (8, 16)}
+
+
+class Affine(Foreign):
+    """A scale to each `group` of columns, or to each row if that is None. The parts are those of a Grid.
+
+    `zero` is the zero points' type, u8 or f16; without them z is 2^(bits - 1).
+    `short_offsets` promises that every z · s is an f16, as Q4_1's minimum must be.
+    """
+
+    def __init__(
+        self, bits: int, group: int | None, zero: Plain | None = None, scale: Plain = F16, short_offsets: bool = False
+    ) -> None:
+        self.bits, self.group, self.zero, self.scale, self.short_offsets = bits, group, zero, scale, short_offsets
+        self.name = f"{'u' * bool(zero)}int{bits}_{group or 'c'}"
+        self.block = group or 1
+
+    @property
+    def signed_bits(self) -> int:
+        """The bits that q - z needs."""
+        return self.bits + bool(self.zero)
+
+    def groups(self, columns: int) -> int:
+        return columns // (self.group or columns)
+
+    def nbytes(self, shape: Shape) -> int:
+        groups = math.prod(shape[:-1]) * self.groups(shape[-1])
+        zero_bits = 16 if self.zero == F16 else self.bits * bool(self.zero)
+        return -(-(math.prod(shape) * self.bits + groups * zero_bits) // 8) + groups * self.scale.block_bytes
+
+    def decode(self, parts: Parts) -> Floats:
+        zeros = parts[ZEROS] if self.zero else np.array(1 << self.bits - 1, np.uint8)
+        return Extracted(self.bits, parts[CODES], parts[SCALES], zeros).values()
+
+    def holds(self, other: Affine) -> bool:
+        divides = self.group == other.group or bool(self.group and (other.group or self.group) % self.group == 0)
+        if not divides or self.scale not in (other.scale, F32):
+            return False
+        if self.zero:
+            return self.bits >= other.bits and other.zero in (self.zero, None)
+        return self.bits >= other.signed_bits and other.zero != F16
+
+    def adopt(self, source: Codec) -> Move | None:
+        grid = affine_of(source)
+        if grid is None or not self.holds(grid):
+            return None
+        return lambda parts: self._widened(grid, _lifted(source, grid, parts))
+
+    def _widened(self, narrow: Affine, parts: Parts) -> Parts:
+        repeats = self.groups(parts[CODES].shape[1]) // parts[SCALES].shape[1]
+        scales = _repeated(parts[SCALES].astype(self.scale.dtype, copy=False), repeats)
+        if not self.zero:
+            return {CODES: narrow.centred(parts, self.bits), SCALES: scales}
+        zeros = parts[ZEROS] if narrow.zero else np.full(parts[SCALES].shape, 1 << narrow.bits - 1, self.zero.dtype)
+        return {CODES: parts[CODES], SCALES: scales, ZEROS: _repeated(zeros, repeats)}
+
+    def centred(self, parts: Parts, bits: int) -> Bytes:
+        """The codes with level 0 in the middle of so many bits."""
+        codes, middle = parts[CODES], np.uint8(1 << bits - 1)
+        if self.zero:
+            shifts = (middle - parts[ZEROS])[..., None]
+            centred: Bytes = (codes.reshape(*parts[ZEROS].shape, -1) + shifts).reshape(codes.shape)
+            return centred
+        return codes if bits == self.bits else codes + (middle - (1 << self.bits - 1))
+
+    def carrier(self, columns: int) -> Codec | None:
+        """The smallest type of GGUF's that keeps the codes. It rounds the scales if f16 does not hold them."""
+        if (self.group or columns) % 32:
+            return None
+        group = self.group and math.gcd(self.group, 128)
+        names = (f"q4_0_{group or 'c'}", "q4_0", f"q4_1_{min(group or 32, 64)}", "q4_1", "q5_0", "q8_0_c", "q8_0")
+        # Plain Q4_0 is the grid of 32, and needs no record.
+        return next((c for name in names if name != "q4_0_32" and self.into(c := formats.CODECS[name])), None)
+
+    def into(self, target: Codec) -> Move | None:
+        """A function that moves the codes into the target, with a LOSS part where a scale is rounded."""
+        blocks, grid = getattr(target, "carrier", target), affine_of(target)
+        if isinstance(target, Affine) and target.scale == F16 != self.scale:
+            widen = target.adopt(Affine(self.bits, self.group, self.zero))
+            return (lambda parts: self._with_half_scales(widen, target, parts)) if widen else None
+        if not isinstance(blocks, ScalarBlocks):
+            return None
+        if blocks == Q4_1:
+            wanted = Affine(4, grid.group, U8, self.scale) if grid else Affine(4, 32, F16, self.scale)
+            fits = self.short_offsets if grid else self.zero == F16
+        elif grid:
+            wanted, fits = Affine(grid.bits, grid.group, None, self.scale), True
+        else:
+            return None
+        return (lambda parts: self._in_blocks(blocks, parts)) if fits and wanted.holds(self) else None
+
+    def _with_half_scales(self, widen: Move, target: Affine, parts: Parts) -> Parts:
+        halves = as_halves(parts[SCALES])
+        moved = widen({**parts, SCALES: halves})
+        return moved if _same(halves, parts[SCALES]) else _with_loss(moved, target, self.decode(parts))
+
+    def _in_blocks(self, blocks: ScalarBlocks, parts: Parts) -> Parts:
+        codes = parts[CODES] if blocks == Q4_1 else self.centred(parts, _SYMMETRIC_BITS[blocks])
+        records = np.empty(codes.size // blocks.block, blocks.layout.dtype)
+        blocks.write_codes(records, codes)
+        fields = {"d": parts[SCALES]}
+        if blocks == Q4_1:
+            fields["m"] = -widened(parts[SCALES]) * parts[ZEROS]
+        exact = True
+        for field, numbers in fields.items():
+            halves = as_halves(numbers)
+            exact &= _same(halves, numbers)
+            records[field] = _repeated(halves, len(records) // halves.size).reshape(-1)
+        moved = blocks.parts(records, len(codes))
+        return moved if exact else _with_loss(moved, blocks, self.decode(parts))
+
+
+def _repeated(numbers: NDArray[Any], times: int) -> NDArray[Any]:
+    return numbers.repeat(times, axis=1) if times > 1 else numbers
+
+
+def widened(numbers: NDArray[Any]) -> Floats:
+    if numbers.dtype == np.float16:
+        return F16.decode({DATA: np.ascontiguousarray(numbers).view(np.uint8)})
+    return numbers.astype(np.float32, copy=False)
+
+
+def as_halves(numbers: NDArray[Any]) -> NDArray[np.float16]:
+    if numbers.dtype == np.float16:
+        return numbers
+    halves = np.empty(numbers.shape, np.float16)
+    kernels.floats.narrow_f16(widened(numbers).ravel().view(np.uint32), halves.reshape(-1).view(np.uint16))
+    return halves
+
+
+def _same(halves: NDArray[np.float16], numbers: NDArray[Any]) -> bool:
+    return halves is numbers or np.array_equal(widened(halves), widened(numbers))
+
+
+def _with_loss(parts: Parts, codec: Codec, original: Floats) -> Parts:
+    with np.errstate(over="ignore", invalid="ignore"):
+        loss = kernels.measure.loss(original, codec.decode(parts))
+    if not np.isfinite(loss).all():
+        raise GGUFToolError(f"it has a scale that is not finite, or is too large for the f16 of {codec}")
+    return {**parts, LOSS: loss}
+
+
+def affine_of(codec: Codec) -> Affine | None:
+    """The narrowest Affine that holds every value of the codec."""
+    grid = getattr(codec, "grid", codec)
+    if isinstance(grid, Grid):
+        return Affine(grid.bits, grid.group, U8 if grid.zero_point else None)
+    if codec in _SYMMETRIC_BITS:
+        return Affine(_SYMMETRIC_BITS[codec], 32)
+    return codec if isinstance(codec, Affine) else None
+
+
+def _lifted(source: Codec, grid: Affine, parts: Parts) -> Parts:
+    blocks = source.carrier if isinstance(source, CarriedGrid) else source
+    if not isinstance(blocks, ScalarBlocks):
+        return parts
+    records, rows = blocks.records(parts), len(parts[DATA])
+    codes = blocks.read_codes(records).reshape(rows, -1)
+    firsts = records.reshape(rows, grid.groups(codes.shape[1]), -1)[..., 0]
+    lifted = {CODES: codes, SCALES: np.ascontiguousarray(firsts["d"])}
+    if grid.zero:
+        lifted[ZEROS] = zero_points(Scales(widened(lifted[SCALES]), widened(firsts["m"]))).astype(np.uint8)
+    return lifted
+
+
+def extracted_form(codec: Codec) -> Affine | None:
+    """What the OpenVINO backend's native extraction makes of a type that no Affine holds exactly."""
+    form: Any = _EXTRACTED.get(codec.name)
+    return Affine(*form) if form else None
+
+
+def extraction(source: Codec, target: Affine) -> Move:
+    """Keep the codes, and round each scale and zero point to f16."""
+
+    def move(parts: Parts) -> Parts:
+        found, values = extract(source, parts, expert=True), source.decode(parts)
+        if found.zeros is None:
+            return _with_loss({CODES: found.codes.view(np.uint8) ^ 0x80, SCALES: found.scales}, target, values)
+        codes, scales, zeros = found.codes.reshape(*found.scales.shape, -1), found.scales, found.zeros
+        # Where a group is all offset, no zero point reaches it. One step of its own size does.
+        flat = (scales == 0) | ~np.isfinite(zeros)
+        codes[flat], zeros[flat], scales[flat] = 1, 0, values.reshape(codes.shape)[flat].mean(axis=-1)
+        return _with_loss({CODES: found.codes, SCALES: scales, ZEROS: zeros}, target, values)
+
+    return move
