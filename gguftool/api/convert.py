@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from gguftool.api.destination import check_before_download, default_output, label_codec, target_of
-from gguftool.api.pipeline import plans_for
+from gguftool.api.pipeline import Route, plain_plan
+from gguftool.api.quantizing import Job
 from gguftool.api.source import PathLike, meant, open_stored
 from gguftool.api.writing import Report, final_tensors, write_plans
 from gguftool.containers.packed import TENSORS_KEY
@@ -59,12 +60,18 @@ def convert(
     is_rewrite = target.kind == ("gguf" if model.naming == "gguf" else "folder") and TENSORS_KEY not in model.metadata
     if chosen or layout or not is_rewrite:
         model = meant(model)
-    plan = plans_for(model, target, [chosen] if chosen else [], settings)[0]
-
-    label = chosen.name if chosen else _main_type(plan) if target.kind == "gguf" else None
-    path = Path(output) if output else default_output(source, target.ending(label))
+    container = target.container(split_max_size)
     checks = {"lossless": lossless, "verify": verify, "force": force, "dry_run": dry_run}
-    return write_plans([(plan, path)], target.container(split_max_size), executor, effort=search, **checks)[0]
+
+    def path(label: str | None) -> Path:
+        return Path(output) if output else default_output(source, target.ending(label))
+
+    if chosen:
+        job = Job(Route(model, target), [chosen], [path(chosen.name)], settings, container, executor, search, **checks)
+        return job.run()[0]
+    plan = plain_plan(model, target)
+    label = _main_type(plan) if target.kind == "gguf" else None
+    return write_plans([(plan, path(label))], container, executor, effort=search, **checks)[0]
 
 
 def _main_type(plan: Plan) -> str:

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import replace
-from functools import partial
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
 
 from gguftool.api import fitting
-from gguftool.api.destination import Target, labelled, named_for, narrowed
+from gguftool.api.destination import OutputKind, Target, labelled, named_for, narrowed
 from gguftool.api.writing import final_tensors
+from gguftool.arch import Conversion
 from gguftool.containers.checkpoint_write import main_codec
 from gguftool.containers.packed import OPENVINO
 from gguftool.core import Floats, Importance, Model, Plan, Step
@@ -16,27 +16,55 @@ from gguftool.formats.foreign import Foreign
 from gguftool.formats.fp4 import NVFP4_BLOCKS, SCALED_NVFP4
 from gguftool.formats.plain import Plain
 from gguftool.policies import Policy, PolicyOptions, make_plan
-from gguftool.policies.global_scales import _peak_group as peak_group
+from gguftool.policies.global_scales import peak_group
 
 
-def plans_for(
-    model: Model, target: Target, policies: Sequence[Policy] = (), settings: PolicyOptions | None = None
-) -> list[Plan]:
-    """A plan for each policy; without any, one that keeps the values."""
-    # Policies, like the OpenVINO backend, know tensors by their names in GGUF.
-    kind = "gguf" if policies or target.layout == OPENVINO else target.kind
-    named = named_for(kind, model, raw=target.raw, pre_tokenizer=target.pre_tokenizer, packed=bool(target.layout))
-    if policies:
-        chosen = [_for_checkpoints(policy) if target.layout else policy for policy in policies]
-        plans = [make_plan(named.model, policy, settings or PolicyOptions()) for policy in chosen]
-    else:
-        plans = [Plan(named.model, {name: Step(t.codec, "as it is") for name, t in named.model.tensors.items()})]
-    if policies and target.layout not in (None, OPENVINO):
-        plans = [_in_target_names(_with_global_scales(plan), model, target) for plan in plans]
-    return [
-        _fitted(replace(plan, notes=named.notes + plan.notes), target, model.naming == "gguf", bool(policies))
-        for plan in plans
-    ]
+@dataclass(frozen=True)
+class Route:
+    """From one model to one kind of output, by way of policies, which know tensors by their names in GGUF."""
+
+    source: Model
+    target: Target
+
+    @cached_property
+    def named(self) -> Conversion:
+        return _named("gguf", self.source, self.target)
+
+    def plan(self, policy: Policy, options: PolicyOptions) -> Plan:
+        """Under GGUF's names."""
+        plan = make_plan(self.named.model, _for_checkpoints(policy) if self.target.layout else policy, options)
+        return _with_global_scales(plan) if self._is_for_transformers else plan
+
+    def fitted(self, plan: Plan) -> Plan:
+        """Under the output's names, and in the types that it can hold."""
+        plan = _in_target_names(plan, self.renamed(plan.model)) if self._is_for_transformers else plan
+        plan = replace(plan, notes=self.named.notes + plan.notes)
+        return _fitted(plan, self.target, self.source.naming == "gguf", by_policy=True)
+
+    def renamed(self, model: Model) -> Conversion:
+        """A model with GGUF's names, under the output's."""
+        target = self.target
+        if not self._is_for_transformers or (target.kind != "folder" and self.source.naming == "gguf"):
+            return Conversion(model)
+        if target.raw:
+            return Conversion(replace(self.source, tensors=model.tensors))
+        return named_for("folder", model, pre_tokenizer=target.pre_tokenizer, packed=True)
+
+    @property
+    def _is_for_transformers(self) -> bool:
+        return self.target.layout not in (None, OPENVINO)
+
+
+def plain_plan(model: Model, target: Target) -> Plan:
+    """The plan that keeps the values."""
+    # The OpenVINO backend knows tensors by their names in GGUF.
+    named = _named("gguf" if target.layout == OPENVINO else target.kind, model, target)
+    steps = {name: Step(tensor.codec, "as it is") for name, tensor in named.model.tensors.items()}
+    return _fitted(Plan(named.model, steps, named.notes), target, model.naming == "gguf", by_policy=False)
+
+
+def _named(kind: OutputKind, model: Model, target: Target) -> Conversion:
+    return named_for(kind, model, raw=target.raw, pre_tokenizer=target.pre_tokenizer, packed=bool(target.layout))
 
 
 def _fitted(plan: Plan, target: Target, from_gguf: bool, by_policy: bool) -> Plan:
@@ -80,13 +108,10 @@ def _with_global_scales(plan: Plan) -> Plan:
     return replace(plan, steps=steps)
 
 
-def _in_target_names(plan: Plan, source: Model, target: Target) -> Plan:
+def _in_target_names(plan: Plan, named: Conversion) -> Plan:
     """A plan made under GGUF's names, for a checkpoint. Rows are encoded one by one, so their order is no matter."""
-    if target.kind != "folder" and source.naming == "gguf":
-        return plan
-    if target.raw:
-        return replace(plan, model=replace(source, tensors=plan.model.tensors))
-    named = named_for("folder", plan.model, pre_tokenizer=target.pre_tokenizer, packed=True)
+    if not named.origins:
+        return replace(plan, model=named.model)
     steps = {name: Step(tensor.codec, "as it is") for name, tensor in named.model.tensors.items()}
     for name, (origin, matrix) in named.origins.items():
         step, before, after = plan.steps[origin], plan.model.tensors[origin], named.model.tensors[name]

@@ -10,9 +10,10 @@ from pathlib import Path
 from typing import Any
 
 from gguftool.api.destination import default_output, target_of
-from gguftool.api.pipeline import plans_for
+from gguftool.api.pipeline import Route
+from gguftool.api.quantizing import Job
 from gguftool.api.source import PathLike, is_gguf, open_model
-from gguftool.api.writing import Container, Report, as_gguf, write_plans
+from gguftool.api.writing import Container, Report, as_gguf
 from gguftool.containers.checkpoint_read import CONFIG
 from gguftool.containers.gguf_read import read_shards
 from gguftool.containers.gguf_records import stored_form
@@ -67,11 +68,11 @@ def requant(
     model = open_model(source)
     # Without a config there is no architecture to map, so the tensors keep their names.
     target = replace(target, raw=model.naming == "checkpoint" and CONFIG not in model.files)
-    plans = plans_for(model, target, policies, settings)
+    route = Route(model, target)
     if keep_split:
-        container = _same_shards(model, plans[0].model)
+        container = _same_shards(model, route.plan(policies[0], settings).model)
     checks = {"lossless": lossless, "verify": verify, "force": force, "dry_run": dry_run}
-    return write_plans(list(zip(plans, paths, strict=True)), container, executor, effort=search, **checks)
+    return Job(route, policies, paths, settings, container, executor, search, **checks).run()
 
 
 def _same_shards(source: Model, planned: Model) -> Container:

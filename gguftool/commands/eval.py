@@ -9,7 +9,9 @@ from gguftool.commands.text_options import Chunks, Context, Text, TorchDevice
 
 
 def eval(
-    original: Annotated[str, typer.Argument(metavar="ORIGINAL", help="The model to compare with: GGUF or a checkpoint.")],
+    original: Annotated[
+        str, typer.Argument(metavar="ORIGINAL", help="The model to compare with: GGUF or a checkpoint.")
+    ],
     quantized: Annotated[str, typer.Argument(metavar="QUANTIZED", help="The model to judge.")],
     text: Text,
     context: Context = None,

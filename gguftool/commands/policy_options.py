@@ -7,6 +7,7 @@ from typing import Annotated, Any, TypeVar
 
 import typer
 
+from gguftool.commands.text_options import DEVICE_HELP
 from gguftool.core import Effort
 
 Command = TypeVar("Command", bound=Callable[..., None])
@@ -31,8 +32,20 @@ _Texts = list[str] | None
 
 # Named as the fields of gguftool.policies.PolicyOptions.
 _OPTIONS = {
+    "target_size": _option(
+        str | None, "SIZE", "In place of a policy: the best mix of types within this size, such as 95MB or 4GiB."
+    ),
+    "target_bpw": _option(float | None, "BITS", "In place of a policy: the best mix within these bits per weight."),
+    "calibrate": _option(
+        Path | None, "TEXT", "Fit the weights to this text, or JSON Lines of texts or chats. Needs gguftool[calibrate]."
+    ),
+    "calibration_chunks": _option(int | None, "N", "Calibrate on at most N chunks of 512 tokens. Default: 64."),
+    "device": _option(str | None, "NAME", DEVICE_HELP),
+    "save_policy": _option(Path | None, "FILE.toml", "Save the chosen types as a policy file, in a dry run too."),
     "target_device": _option(str | None, "cpu|gpu|npu", "The device that an OpenVINO policy plans for. Default: cpu."),
-    "imatrix": _option(Path | None, "FILE", "An importance matrix from llama-imatrix, GGUF or .dat."),
+    "imatrix": _option(
+        Path | None, "FILE", "An importance matrix from `gguftool imatrix` or llama-imatrix, GGUF or .dat."
+    ),
     "include_weights": _option(_Texts, "TEXT", "Use the imatrix only for tensors with this in their name. Repeatable."),
     "exclude_weights": _option(_Texts, "TEXT", "Use no imatrix for tensors with this in their name. Repeatable."),
     "pure": _option(bool, None, "Give every matrix the preset's base type.", "--pure"),

@@ -15,6 +15,12 @@ POLICIES = {policy.name: policy for policy in (*openvino.POLICIES, *presets.POLI
 
 def find_policy(name: str | os.PathLike[str] | None, options: PolicyOptions) -> Policy:
     """A built-in policy, a type or a .toml file. With no name, the options must say what to do."""
+    if options.has_size_target:
+        from gguftool.policies.size_target import target_policy
+
+        if name is not None or options.like:
+            raise GGUFToolError("a size target takes the place of --policy and --like. Rules can still fix some types")
+        return target_policy(options)
     policy = None if name is None else _named(os.fspath(name))
     if options.like:
         return policy_file.like(Path(options.like), policy)
@@ -22,7 +28,9 @@ def find_policy(name: str | os.PathLike[str] | None, options: PolicyOptions) -> 
         return policy
     types = (options.tensor_type, options.tensor_type_file, options.output_tensor_type, options.token_embedding_type)
     if not any((*types, options.prune_layers, options.override_kv)):
-        raise GGUFToolError("choose a policy, such as --policy q4_k_m. `gguftool policies` lists them")
+        raise GGUFToolError(
+            "choose a policy, such as --policy q4_k_m, or a --target-size. `gguftool policies` lists them"
+        )
     return POLICIES["copy"]
 
 

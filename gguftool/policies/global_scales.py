@@ -34,14 +34,14 @@ _APPLIED = {
 }
 
 
-def _is_applied(model: Model, name: str) -> bool:
+def llama_applies_scale(model: Model, name: str) -> bool:
     roles = _APPLIED.get(str(model.get("general.architecture")))
     # In the feed-forward block the scale is applied after the bias, and so to the bias as well.
     biased = ".ffn_" in name and f"{name.removesuffix('weight')}bias" in model.tensors
     return bool(roles and re.fullmatch(rf"blk\.\d+\.({roles})\.weight", name)) and not biased
 
 
-def _peak_group(name: str) -> str:
+def peak_group(name: str) -> str:
     """Runtimes that fuse Q, K and V, or gate and up, need one global scale for them."""
     return re.sub(r"\.ffn_(gate|up)", ".ffn_gate_up", re.sub(r"\.attn_[qkv]\.", ".attn_qkv.", name))
 
@@ -49,8 +49,8 @@ def _peak_group(name: str) -> str:
 def settle_global_scales(model: Model, steps: Mapping[str, Step]) -> tuple[dict[str, Step], list[str]]:
     """The steps with shared scales grouped, and another type wherever llama.cpp would not apply the scale."""
     scaled = [name for name, step in steps.items() if step.codec.needs_peak]
-    ignored = [name for name in scaled if not _is_applied(model, name)] if has_llama_names(model) else []
-    settled = {**steps, **{name: replace(steps[name], peak_group=_peak_group(name)) for name in scaled}}
+    ignored = [name for name in scaled if not llama_applies_scale(model, name)] if has_llama_names(model) else []
+    settled = {**steps, **{name: replace(steps[name], peak_group=peak_group(name)) for name in scaled}}
     diverted = [name for name in ignored if model.tensors[name].codec.name != steps[name].codec.name]
     cause = (
         f"llama.cpp is not known to apply nvfp4's global scale to these tensors of {model.get('general.architecture')}"

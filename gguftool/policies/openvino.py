@@ -84,7 +84,8 @@ def _requantization(name: str, source: str, expert: bool, device: Device, option
 def _choose(option: str | None, model: Model, options: PolicyOptions) -> dict[str, Step]:
     kept = {name: step for name, step in protected(model).items() if step.codec.kind != "quantized"}
     return {
-        name: kept.get(name) or _step(name, tensor, options.device, option) for name, tensor in model.tensors.items()
+        name: kept.get(name) or _step(name, tensor, options.openvino_device, option)
+        for name, tensor in model.tensors.items()
     }
 
 
@@ -112,7 +113,7 @@ def _review(option: str | None, model: Model, steps: Mapping[str, Step], options
     groups: dict[str, list[str]] = {}
     for name, step in steps.items():
         shape = model.tensors[name].shape
-        decision = backend_decision(name, step.codec, shape, options.device, option)
+        decision = backend_decision(name, step.codec, shape, options.openvino_device, option)
         if not decision.supported:
             fate = f"{decision.reason}, so ggml's CPU backend will compute"
         elif decision.rounds_offsets:

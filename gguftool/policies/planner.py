@@ -22,7 +22,7 @@ from gguftool.policies.rules import Rule, apply_rules, parse_rule, read_rules, r
 from gguftool.policies.tensors import EMBEDDINGS, OUTPUT, counted, listing, stored_as
 
 _QUANTIZATION_VERSION = 2
-_NEED_IMATRIX = ("iq1_s", "iq1_m", "iq2_xxs", "iq2_xs", "iq2_s", "iq3_xxs")
+NEED_IMATRIX = ("iq1_s", "iq1_m", "iq2_xxs", "iq2_xs", "iq2_s", "iq3_xxs")
 
 
 def make_plan(model: Model, policy: str | os.PathLike[str] | Policy | None, options: PolicyOptions) -> Plan:
@@ -44,7 +44,8 @@ def make_plan(model: Model, policy: str | os.PathLike[str] | Policy | None, opti
         steps, coverage = weighted(model, steps, imatrix, former_names)
         notes += coverage
         added = imatrix.metadata()
-    _check_importance(model, steps, policy, options)
+    if not options.calibrate:
+        _check_importance(model, steps, policy, options)
     from gguftool.policies.importance import with_guessed_importance
 
     steps = with_guessed_importance(model, steps)
@@ -59,6 +60,10 @@ def _check_options(options: PolicyOptions) -> None:
         raise GGUFToolError("--include-weights and --exclude-weights cannot be used together")
     if (options.include_weights or options.exclude_weights) and not options.imatrix:
         raise GGUFToolError("--include-weights and --exclude-weights select from an imatrix. Add --imatrix")
+    if options.calibrate and options.imatrix:
+        raise GGUFToolError("--calibrate measures importance itself. Leave out --imatrix")
+    if not options.calibrate and (options.calibration_chunks is not None or options.device):
+        raise GGUFToolError("--calibration-chunks and --device are for --calibrate. OpenVINO's is --target-device")
     if options.leave_output_tensor and options.output_tensor_type:
         raise GGUFToolError("--leave-output-tensor and --output-tensor-type cannot be used together")
 
@@ -82,7 +87,7 @@ def _user_rules(model: Model, options: PolicyOptions) -> list[Rule]:
 
 def _check_importance(model: Model, steps: Mapping[str, Step], policy: Policy, options: PolicyOptions) -> None:
     """Refuse, as llama-quantize does, the types that give a useless model without an imatrix."""
-    demanding = (*_NEED_IMATRIX, *(["q2_k"] if policy.file_type == POLICIES["q2_k_s"].file_type else []))
+    demanding = (*NEED_IMATRIX, *(["q2_k"] if policy.file_type == POLICIES["q2_k_s"].file_type else []))
     blind = [
         name
         for name, step in steps.items()
@@ -92,7 +97,7 @@ def _check_importance(model: Model, steps: Mapping[str, Step], policy: Policy, o
     if blind:
         types = " and ".join(sorted({steps[name].codec.name for name in blind}))
         remedy = "The imatrix lacks them: give them another type with --tensor-type"
-        remedy = remedy if options.imatrix else "Make one with llama-imatrix and pass it with --imatrix"
+        remedy = remedy if options.imatrix else "Make one with `gguftool imatrix` and pass it with --imatrix"
         raise GGUFToolError(
             f"{policy.name} needs an imatrix for {types} in {counted(blind)}: {listing(blind)}. {remedy}"
         )

@@ -35,6 +35,12 @@ class PolicyOptions:
     like: str | os.PathLike[str] | None = None
     prune_layers: Sequence[int] = ()
     override_kv: Sequence[str] = ()
+    target_size: int | str | None = None
+    target_bpw: float | None = None
+    save_policy: str | os.PathLike[str] | None = None
+    calibrate: str | os.PathLike[str] | None = None
+    calibration_chunks: int | None = None
+    device: str | None = None
 
     def __post_init__(self) -> None:
         for name in ("include_weights", "exclude_weights", "tensor_type", "prune_layers", "override_kv"):
@@ -42,7 +48,11 @@ class PolicyOptions:
             object.__setattr__(self, name, (given,) if isinstance(given, str | int) else tuple(given or ()))
 
     @property
-    def device(self) -> Device:
+    def has_size_target(self) -> bool:
+        return self.target_size is not None or self.target_bpw is not None
+
+    @property
+    def openvino_device(self) -> Device:
         return lookup("device", self.target_device or Device.CPU, {device.value: device for device in Device})
 
 

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import json
+import re
 import tomllib
+from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -12,11 +15,11 @@ from gguftool import formats
 from gguftool.containers.gguf_read import merged, read_shards
 from gguftool.containers.gguf_records import interpreted
 from gguftool.containers.gguf_shards import whole_path
-from gguftool.core import Model, Step
+from gguftool.core import Model, Plan, Step
 from gguftool.errors import GGUFToolError, about, lookup
 from gguftool.policies.policy import Policy, PolicyOptions
 from gguftool.policies.rules import Rule, name_pattern, read_text, rule_type
-from gguftool.policies.tensors import counted, fitted, listing, protected
+from gguftool.policies.tensors import LAYER, counted, fitted, layer_of, listing, protected
 
 _FILE_KEYS = {"base": str, "description": str, "rule": list}
 _RULE_KEYS = {
@@ -81,6 +84,23 @@ def _rule(label: str, table: object) -> Rule:
         fields.get("max_weights"),
         fields.get("optional", False),
     )
+
+
+def policy_text(plan: Plan) -> str:
+    """A policy file that gives the same types again: a rule for the tensors that share a role and a type."""
+    layers: dict[tuple[str, str], list[int | None]] = defaultdict(list)
+    for name, step in plan.steps.items():
+        if step.codec != plan.model.tensors[name].codec:
+            layers[LAYER.sub("", name, count=1) if LAYER.match(name) else name, step.codec.name].append(layer_of(name))
+    lines = ['base = "copy"']
+    for (role, type_name), numbers in sorted(layers.items()):
+        prefixes = [""] * (None in numbers)
+        if listed := "|".join(str(number) for number in numbers if number is not None):
+            prefixes.append(rf"blk\.({listed})\.")
+        for pattern in (f"^{prefix}{re.escape(role)}$" for prefix in prefixes):
+            quoted = f"'{pattern}'" if pattern.isprintable() and "'" not in pattern else json.dumps(pattern)
+            lines += ["", "[[rule]]", f"name = {quoted}", f'type = "{type_name}"']
+    return "\n".join(lines) + "\n"
 
 
 def like(path: Path, base: Policy | None) -> Policy:

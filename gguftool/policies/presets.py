@@ -181,7 +181,8 @@ def _model_site(model: Model, options: PolicyOptions, layers: int) -> _Site:
     layers += len(set(options.prune_layers))
     is_70b = layers == 80 and architecture in families
     grouping = heads // kv_heads if kv_heads else 0
-    return _Site(architecture, first_layers("expert_count", 0), grouping, is_70b, bool(options.imatrix), layers=layers)
+    has_imatrix = bool(options.imatrix or options.calibrate)
+    return _Site(architecture, first_layers("expert_count", 0), grouping, is_70b, has_imatrix, layers=layers)
 
 
 def _choose(base: str, exceptions: list[_Exception], model: Model, options: PolicyOptions) -> dict[str, Step]:

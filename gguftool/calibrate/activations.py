@@ -1,0 +1,42 @@
+"""The sums of squared activations that make an importance matrix."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from gguftool.calibrate.network import Matrix, Network, batches
+
+
+class Sums(NamedTuple):
+    squares: NDArray[np.float64]
+    """(stacked matrices, columns)."""
+    counts: NDArray[np.float64]
+    """(stacked matrices, 1): how many tokens met each."""
+
+
+def squared_inputs(network: Network, tokens: torch.Tensor, head: bool, advance: Callable[[], None]) -> dict[str, Sums]:
+    """`advance` is called after each layer, for each of the tokens' `batches`."""
+    found: dict[str, Sums] = {}
+
+    def add(matrix: Matrix, inputs: torch.Tensor) -> None:
+        if matrix.name not in found:
+            tensor = network.model.tensors[matrix.name]
+            found[matrix.name] = Sums(np.zeros((tensor.matrices, tensor.width)), np.zeros((tensor.matrices, 1)))
+        which = slice(None) if matrix.expert is None else matrix.expert
+        found[matrix.name].squares[which] += inputs.square().sum(0).cpu().numpy()
+        found[matrix.name].counts[which] += len(inputs)
+
+    def multiply(matrix: Matrix, inputs: torch.Tensor) -> torch.Tensor:
+        add(matrix, inputs)
+        return network.plain_product(matrix, inputs)
+
+    for batch in batches(tokens):
+        states = network.run_layers(batch, multiply, advance)
+        if head:
+            add(network.head, network.head_inputs(states))
+    return found

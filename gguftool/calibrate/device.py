@@ -1,0 +1,54 @@
+"""Where torch computes, and how precisely."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+
+import torch
+
+from gguftool.errors import GGUFToolError
+
+
+def find_device(name: str | None) -> torch.device:
+    """The named device, if it is there. By default a GPU, or else the CPU."""
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    if name is None:
+        return accelerator or torch.device("cpu")
+    indices = range(torch.accelerator.device_count() if accelerator else 0)
+    gpus = [accelerator.type, *(f"{accelerator.type}:{index}" for index in indices)] if accelerator else []
+    if name.strip().lower() not in ("cpu", *gpus):
+        raise GGUFToolError(f"--device {name}: torch finds no such device here, only {', '.join(['cpu', *gpus])}")
+    return torch.device(name.strip().lower())
+
+
+@contextmanager
+def computing(threads: int, *, exact: bool) -> Iterator[None]:
+    """Set torch up for a run, and leave it as it was. Unless `exact`, matrix products may round their inputs."""
+    their_threads, their_precision = torch.get_num_threads(), torch.get_float32_matmul_precision()
+    torch.set_num_threads(threads)
+    torch.set_float32_matmul_precision("highest" if exact else "medium")
+    try:
+        with torch.no_grad():
+            yield
+    except torch.OutOfMemoryError:
+        raise GGUFToolError("the GPU ran out of memory. Use less text, or --device cpu") from None
+    finally:
+        torch.set_num_threads(their_threads)
+        torch.set_float32_matmul_precision(their_precision)
+
+
+def rough_product(left: torch.Tensor, right: torch.Tensor, out: torch.Tensor | None = None) -> torch.Tensor:
+    """In bfloat16 where the device has it, at twice the speed or more. Its noise is that of 8-bit weights."""
+    if not _has_bfloat16(left.device):
+        return torch.mm(left, right, out=out)
+    product = left.bfloat16() @ right.bfloat16()
+    return product.float() if out is None else out.copy_(product)
+
+
+@cache
+def _has_bfloat16(device: torch.device) -> bool:
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return device.type == "cpu" and bool(torch.cpu.get_capabilities().get("avx512_bf16"))

@@ -1,0 +1,70 @@
+"""The work of a calibration so far, on disk: it keeps the results out of memory, and lets a killed run resume."""
+
+from __future__ import annotations
+
+import json
+import shutil
+from collections.abc import Mapping
+from pathlib import Path
+from tempfile import TemporaryFile
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from safetensors import SafetensorError, safe_open
+from safetensors.numpy import load_file, save_file
+
+from gguftool.containers.staging import staged
+from gguftool.core import Parts
+from gguftool.errors import GGUFToolError, about
+
+
+def journal_folder(output: Path) -> Path:
+    return output.absolute().with_name(f".{output.absolute().name}.calibration")
+
+
+def discard_journal(output: Path) -> None:
+    shutil.rmtree(journal_folder(output), ignore_errors=True)
+
+
+def check_room(output: Path) -> None:
+    """Fail now, not after the first pass, if nothing can be written there."""
+    with about(output):
+        TemporaryFile(dir=next(folder for folder in output.absolute().parents if folder.exists())).close()
+
+
+class Journal:
+    """Named records of arrays, each with a note. A record is whole or absent, and another run's counts as absent."""
+
+    def __init__(self, output: Path, fingerprint: str) -> None:
+        self.folder, self.fingerprint = journal_folder(output), fingerprint
+
+    def _path(self, record: str) -> Path:
+        return self.folder / f"{record}.safetensors"
+
+    def write(self, record: str, arrays: Mapping[str, NDArray[Any]], note: object = None) -> None:
+        path, metadata = self._path(record), {"fingerprint": self.fingerprint, "note": json.dumps(note)}
+        with staged([path]) as temporary, about(path):
+            try:
+                save_file({name: np.ascontiguousarray(a) for name, a in arrays.items()}, temporary[path], metadata)
+            except SafetensorError as error:
+                raise GGUFToolError(str(error)) from None
+
+    def remove(self, record: str) -> None:
+        with about(self._path(record)):
+            self._path(record).unlink(missing_ok=True)
+
+    def read(self, record: str) -> tuple[dict[str, NDArray[Any]], Any] | None:
+        try:
+            with safe_open(self._path(record), "numpy") as file:
+                metadata = file.metadata() or {}
+        except (OSError, SafetensorError):
+            return None
+        if metadata.get("fingerprint") != self.fingerprint:
+            return None
+        return load_file(self._path(record)), json.loads(metadata["note"])
+
+    def rows(self, record: str, lo: int, hi: int) -> Parts:
+        """Some rows of each array in a record."""
+        with about(self._path(record)), safe_open(self._path(record), "numpy") as file:
+            return {name: file.get_slice(name)[lo:hi] for name in file.keys()}  # noqa: SIM118 (it is no dict)
