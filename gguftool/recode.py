@@ -14,7 +14,7 @@ from gguftool.core import LOSS, Codec, Effort, Floats, Hints, Importance, Model,
 from gguftool.errors import GGUFToolError, about
 from gguftool.formats import kernels
 from gguftool.formats.scalar import ScalarCodec
-from gguftool.run import Executor, remember_last
+from gguftool.run import Executor, Remembering
 
 # An imatrix is zero where its text never woke a channel. Those weights still matter on other text.
 _IMPORTANCE_FLOOR = 1e-3
@@ -55,7 +55,7 @@ def recode(
         importance = None
     height = rows if importance is None and peaks is None else rows // max(1, tensor.matrices)
 
-    @remember_last
+    @Remembering
     def hints(matrix: int) -> Hints:
         weights = None if importance is None else normalized(importance(matrix))
         return Hints(effort, weights, None if peaks is None else float(peaks[matrix]), guessed)

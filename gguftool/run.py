@@ -5,7 +5,8 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
-from typing import TypeAlias, TypeVar, TypeVarTuple
+from threading import Lock
+from typing import Generic, TypeAlias, TypeVar, TypeVarTuple
 
 from gguftool.core import Tensor
 from gguftool.errors import GGUFToolError
@@ -89,16 +90,27 @@ class Executor:
             pool.shutdown(cancel_futures=True)
 
 
-def remember_last(function: Callable[[*Arguments], T]) -> Callable[[*Arguments], T]:
-    """Keep the latest result, which the next chunk usually wants too. Unlike lru_cache, this can be pickled."""
-    last: list[tuple[tuple[*Arguments], T]] = []
+class Remembering(Generic[*Arguments, T]):
+    """A function whose latest results are kept, since neighbouring chunks want the same ones.
 
-    def remembering(*arguments: *Arguments) -> T:
-        for remembered, result in last[:]:
-            if remembered == arguments:
-                return result
-        result = function(*arguments)
-        last[:] = [(arguments, result)]
-        return result
+    Unlike lru_cache it can be pickled, and threads that ask at the same time share one call.
+    """
 
-    return remembering
+    _KEPT = 2
+
+    def __init__(self, function: Callable[[*Arguments], T]) -> None:
+        self.function, self.lock = function, Lock()
+        self.recent: dict[tuple[*Arguments], tuple[Lock, list[T]]] = {}
+
+    def __call__(self, *arguments: *Arguments) -> T:
+        with self.lock:
+            computing, result = self.recent.setdefault(arguments, (Lock(), []))
+            if len(self.recent) > self._KEPT:
+                del self.recent[next(iter(self.recent))]
+        with computing:
+            if not result:
+                result.append(self.function(*arguments))
+        return result[0]
+
+    def __reduce__(self) -> tuple[type, tuple[Callable[[*Arguments], T]]]:
+        return Remembering, (self.function,)

@@ -15,6 +15,7 @@ from gguftool import formats, views
 from gguftool.core import DATA, LOSS, Effort, Hints
 from gguftool.errors import GGUFToolError
 from gguftool.formats.plain import BF16, F16, F32
+from gguftool.formats.scalar import ScalarCodec
 from gguftool.recode import recode
 from tests import peers
 
@@ -182,9 +183,12 @@ def test_awkward_blocks_give_sane_results(codec, effort):
     typical = relative_error(normal(), round_trip(normal(), codec, effort))
     for name, row in awkward_rows().items():
         error = relative_error(row, round_trip(row, codec, effort))
-        one_bit_fails = codec.name in ("q1_0", "iq1_s", "iq1_m") and name in ("spike", "half zero")
-        assert error <= (1.01 if one_bit_fails else min(0.9, 0.03 + 2.5 * typical)), name
+        lacks_zero = codec.name.startswith(("q1_0", "iq1", "iq2", "iq3")) and name in ("spike", "half zero")
+        assert error <= (1.01 if lacks_zero else min(0.9, 0.03 + 2.5 * typical)), name
     assert not round_trip(np.zeros((1, 512), np.float32), codec, effort).any()
+    # A grid that must reach its extreme codes cannot, under f16's smallest scale.
+    if isinstance(codec, ScalarCodec) and not codec.quantizer.pinned and not codec.name.startswith("iq4"):
+        assert relative_error(normal(sigma=1e-6), round_trip(normal(sigma=1e-6), codec)) < 0.05 + 1.5 * typical
     for sigma in (1e-7, 1e-12, 1e-25, 1e-41):
         tiny = normal(2, sigma=sigma)
         assert np.abs(round_trip(tiny, codec, effort) - tiny).max() < 1e-5

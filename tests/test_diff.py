@@ -135,3 +135,11 @@ def test_the_command(compare, tmp_path, cli):
     assert "\x1b" not in shown
     assert json.loads(cli("diff", a, b, "--max-error", 0.01, "--json").stdout)["ok"]
     cli("diff", a, tmp_path / "absent.gguf", status=2)
+
+
+@pytest.mark.parametrize(("dtype", "value", "gap"), [("i4", 1 << 25, 1), ("i8", 1 << 60, 1), ("f8", 1.0, 2.0**-40)])
+def test_a_gap_too_fine_for_float32_still_fails_the_gate(compare, dtype, value, gap):
+    first = np.full((2, 4), value, dtype)
+    result = compare({"ids": first}, {"ids": first + gap}, max_error=0)
+    assert not result.passed
+    assert result.tensors[0].max_abs_error == gap

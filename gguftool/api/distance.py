@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from gguftool import views
 from gguftool.core import Tensor
 from gguftool.formats import kernels
+from gguftool.formats.plain import Plain
 from gguftool.run import Executor
 
 Pairs: TypeAlias = Mapping[str, tuple[Tensor, Tensor]]
@@ -59,7 +60,10 @@ def distances(pairs: Pairs, executor: Executor) -> dict[str, Distance]:
             ours = first.values(lo, hi).ravel()
             theirs = views.flat_values(partners[first], lo * first.width, hi * first.width)
         bins = np.zeros(kernels.tallies.GAP_BINS, np.int64)
-        return kernels.tallies.gaps(ours, theirs, bins), bins
+        error, *sums, largest = kernels.tallies.gaps(ours, theirs, bins)
+        if (exact := _exact_gaps(first, partners[first], lo, hi)) is not None:
+            error, largest = max(error, float(np.square(exact).sum())), max(largest, float(exact.max(initial=0)))
+        return (error, *sums, largest), bins
 
     found = {}
     for position, chunks in groupby(executor.map(measure, partners), key=itemgetter(0)):
@@ -72,6 +76,21 @@ def distances(pairs: Pairs, executor: Executor) -> dict[str, Distance]:
         relative = math.sqrt(error / first_norm) if first_norm else math.inf if error else 0.0
         found[names[position]] = Distance(relative, largest, min(largest, _percentile(bins, 0.95)), cosine)
     return found
+
+
+def _exact_gaps(first: Tensor, second: Tensor, lo: int, hi: int) -> NDArray[np.float64] | None:
+    """The finite gaps between wide integers or doubles, which float32 may be too coarse to see."""
+    a, b = first.codec, second.codec
+    if not (isinstance(a, Plain) and isinstance(b, Plain) and (first.rows, first.width) == (second.rows, second.width)):
+        return None
+    if all(np.can_cast(codec.dtype, np.float32) for codec in (a, b) if codec.block_bytes > 2):
+        return None
+    ours, theirs = a.numbers(first.read(lo, hi)), b.numbers(second.read(lo, hi))
+    with np.errstate(all="ignore"):
+        gaps = np.abs(np.subtract(ours, theirs, dtype=np.float64))
+    # Doubles cannot tell all 64-bit integers apart, but those that differ are at least 1 apart.
+    gaps = np.maximum(gaps, ours != theirs) if a.kind == b.kind == "integer" else gaps
+    return gaps[np.isfinite(gaps)]
 
 
 def _percentile(bins: NDArray[np.int64], share: float) -> float:

@@ -67,6 +67,8 @@ def _tensor_refusals(shard: Shard) -> Iterator[Refusal]:
             yield name, f"llama.cpp has dropped the type {tensor.codec}. {_REWRITE}, without loss"
         elif tensor.codec.kind == "unknown":
             yield name, f"its type id, {tensor.codec.ggml_id}, is retired, a fork's, or newer than gguftool"
+        elif tensor.codec.name == "q2_0":
+            yield name, "llama.cpp b9222 does not know the type q2_0; it needs a later release"
         elif tensor.codec.name in ("q8_1", "q8_k"):
             yield name, f"ggml has {tensor.codec} for activations and cannot compute with such weights. Use q8_0"
 

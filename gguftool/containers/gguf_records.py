@@ -11,7 +11,7 @@ from gguftool.formats.fp4 import GLOBAL_SCALE, NVFP4_BLOCKS, SCALED_NVFP4
 from gguftool.formats.grids import CarriedGrid
 from gguftool.formats.plain import F32
 from gguftool.metadata import Value, ValueType
-from gguftool.run import CHUNK_WEIGHTS, remember_last
+from gguftool.run import CHUNK_WEIGHTS, Remembering
 
 # Two arrays of strings, side by side. Files with these keys are out in the world: never change their meaning.
 GRID_TENSORS_KEY = "gguftool.grid.tensors"
@@ -65,7 +65,7 @@ def _with_global_scale(name: str, blocks: Tensor, sidecar: Tensor) -> Tensor:
             f"not {sidecar.size} of type {sidecar.codec}"
         )
 
-    read_scales = remember_last(lambda: sidecar.values(0, sidecar.rows).reshape(-1, 1))
+    read_scales = Remembering(lambda: sidecar.values(0, sidecar.rows).reshape(-1, 1))
 
     def read(lo: int, hi: int) -> Parts:
         import numpy as np

@@ -17,11 +17,12 @@ import numpy as np
 from gguftool import views
 from gguftool.core import Floats, Model, Step, Tensor
 from gguftool.policies.tensors import OUTPUT
-from gguftool.run import remember_last
+from gguftool.run import Remembering
 
 _EMBEDDING = "token_embd.weight"
 _AFTER_A_NORM = re.compile(r"(blk\.\d+\.(?:attn(?=_(?:q|k|v|qkv|q_a|kv_a_mqa)\.)|ffn(?=_(?:up|gate)[._])))")
 _SAMPLE_ROWS = 128
+_WEIGHTS_AT_ONCE = 1 << 18
 # A guess may be wrong, so it is flattened until its groups lie this close to even weights, by mean cosine.
 # At 0.88 every type's unweighted squared error stays below ggml's; 0.8 would gain 2% more and lose that margin.
 _LEAST_COSINE = 0.88
@@ -32,7 +33,7 @@ _GROUP = 32
 def with_guessed_importance(model: Model, steps: Mapping[str, Step]) -> dict[str, Step]:
     """The steps, with a guess for each matrix that will be quantized and has no importance. Nothing is read yet."""
 
-    @remember_last
+    @Remembering
     def stream_energy() -> Floats:
         embedding = model.tensors[_EMBEDDING]
         spread = np.linspace(0, embedding.rows - 1, min(embedding.rows, 4 * _SAMPLE_ROWS)).astype(int)
@@ -83,9 +84,9 @@ def _squares(model: Model, name: str) -> Floats:
 
 def _column_energy(tensor: Tensor, lo: int, hi: int) -> Floats:
     """Each column's mean square over some rows, relative to the mean of all."""
-    values = tensor.values(lo, hi)
-    # Summed row by row, so that the result is the same on every CPU.
-    energy: Floats = np.square(values).sum(axis=0)
+    energy, step = np.zeros(tensor.width, np.float32), max(1, _WEIGHTS_AT_ONCE // tensor.width)
+    for top in range(lo, hi, step):
+        energy += np.square(tensor.values(top, min(top + step, hi))).sum(axis=0)
     return energy / energy.mean()
 
 

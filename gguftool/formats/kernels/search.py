@@ -290,7 +290,10 @@ def search_blocks(
             scale, offset, limit = fit_group(x, w, start, start + stride, rule, targets, table)
             if not rule.neighbours:
                 step = spacing(scale, rule.precision, rule.smallest)
-                scale = copysign(minimum(rint(abs(scale) / step), floor(limit / step)) * step, scale)
+                steps = abs(scale) / step
+                # Among the smallest floats, rounding down would clip the group, or erase it.
+                steps = where(steps < 16, -floor(0.001 - steps), rint(steps))
+                scale = copysign(minimum(steps, floor(limit / step)) * step, scale)
                 offset = -offset * scale if rule.offset == ZERO_POINT else offset
             store(kept, group * pair, scale)
             store(kept, group * pair + LANES, offset)
