@@ -141,5 +141,5 @@ def test_the_command(compare, tmp_path, cli):
 def test_a_gap_too_fine_for_float32_still_fails_the_gate(compare, dtype, value, gap):
     first = np.full((2, 4), value, dtype)
     result = compare({"ids": first}, {"ids": first + gap}, max_error=0)
-    assert not result.passed
+    assert not result.ok
     assert result.tensors[0].max_abs_error == gap
