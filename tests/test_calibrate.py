@@ -87,7 +87,7 @@ def test_llama_cpp_finds_it_closer_than_llama_quantizes_file(folder, calibrate, 
 
 
 def test_a_size_target_beats_the_preset_of_that_size(folder, calibrate):
-    preset = calibrate("q4_k_s", name="preset.gguf")
+    preset = calibrate("q4_1", name="preset.gguf")
     sized = calibrate(None, target_size=preset.file_bytes)
     assert 0.99 * preset.file_bytes <= sized.files[0].stat().st_size <= preset.file_bytes
     found, expected = (llama_scores(folder / "m.gguf", r.files[0], folder / "held-out.txt") for r in (sized, preset))
@@ -209,6 +209,26 @@ def test_everything_is_checked_before_the_long_run(calibrate, tmp_path):
     ]:
         with pytest.raises(GGUFToolError, match=message):
             calibrate(progress=lambda *_: pytest.fail("the run began"), **options)
+
+
+@pytest.mark.parametrize(
+    ("layout", "policy"), [("compressed-tensors", "q4_sym128"), ("modelopt", "nvfp4"), ("openvino", "q4_asym64")]
+)
+def test_calibrated_codes_go_out_through_a_layout(folder, calibrate, layout, policy):
+    ending = ".safetensors" if layout == "openvino" else ""
+    options = {"policy": policy, "source": folder / "hf", "layout": layout, "verify": True}
+    ours, plain = calibrate(name=f"c{ending}", **options), calibrate(name=f"p{ending}", calibrate=None, **options)
+    assert ours.mismatches == []
+    for mine, theirs in zip(ours.tensors, plain.tensors, strict=True):
+        assert (mine.source_type, mine.type, mine.bytes, mine.exact) == (
+            theirs.source_type,
+            theirs.type,
+            theirs.bytes,
+            theirs.exact,
+        )
+    outputs = (report.files[0] if ending else report.files[0].parent for report in (ours, plain))
+    found, expected = (gguftool.eval(folder / "hf", output, folder / "held-out.txt").kld for output in outputs)
+    assert found < 0.7 * expected
 
 
 def test_convert_calibrates_on_the_command_line(folder, calibrate, tmp_path, cli):

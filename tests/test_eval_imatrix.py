@@ -140,6 +140,7 @@ def test_json_lines_hold_texts_or_chats(tokens_of):
         ("\n", "no text"),
         ("A model is a list".encode("utf-16"), "not UTF-8"),
         ('{"text": "A model"}\n{"text": "is', "line 2: not JSON"),
+        ('{"text": "A model \\ud800"}', "surrogate"),
         ('{"prompt": "A model"}', 'line 1: give each record a "text"'),
         ('{"messages": [{"content": "A model"}]}', 'needs a "role"'),
     ],

@@ -23,11 +23,24 @@ def needs_torch():
 
 
 def llama_scores(original, quantized, text, context=128):
-    """What llama-perplexity --kl-divergence prints: the mean divergence, both perplexities and the top-token share."""
     logits = text.with_name(f"{text.stem}-{original.stem}.kld")
-    common = ("-c", context, "-b", context, "-t", 1, "--kl-divergence-base", logits)
     if not logits.exists():
-        peers.run("llama-perplexity", "-m", original, "-f", text, *common)
-    printed = peers.run("llama-perplexity", "-m", quantized, "--kl-divergence", *common).stdout
-    labels = {"kld": r"Mean +KLD", "perplexity": r"Mean PPL\(Q\)", "original": r"Mean PPL\(base\)", "top": "Same top p"}
-    return {key: float(re.search(rf"{label} *: *(\S+)", printed)[1]) for key, label in labels.items()}
+        sizes = ("-c", context, "-b", context, "-t", 1)
+        peers.run("llama-perplexity", "-m", original, "-f", text, *sizes, "--kl-divergence-base", logits)
+    return llama_divergence(quantized, logits, context)
+
+
+def llama_divergence(model, logits, context, threads=1):
+    """What llama-perplexity --kl-divergence prints about a model, given the file of the original's logits."""
+    arguments = ("--kl-divergence", "--kl-divergence-base", logits, "-c", context, "-b", context, "-t", threads)
+    # On a busy machine, it may exit before its logging thread has printed the last lines.
+    runs = (peers.run("llama-perplexity", "-m", model, *arguments).stdout for _ in range(20))
+    printed = next(text for text in runs if "Same top p:" in text)
+    labels = {
+        "kld": r"Mean +KLD:",
+        "error": r"Mean +KLD: +\S+ ±",
+        "perplexity": r"Mean PPL\(Q\) +:",
+        "original": r"Mean PPL\(base\) +:",
+        "top": "Same top p:",
+    }
+    return {key: float(re.search(rf"{label} *(\S+)", printed)[1]) for key, label in labels.items()}

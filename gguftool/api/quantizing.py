@@ -42,9 +42,7 @@ class Job:
         if options.has_size_target:
             from gguftool.policies.size_target import SizeTarget
 
-            sizer = SizeTarget.of(
-                self.route.named.model, options, lambda plan: self._preview([plan], True)[0].file_bytes
-            )
+            sizer = SizeTarget.of(self.route.named.model, options, self._sizes)
             plans = [sizer.smallest()]
         else:
             plans = [self.route.plan(policy, options) for policy in self.policies]
@@ -91,6 +89,10 @@ class Job:
 
         outputs = list(zip(map(self.route.fitted, plans), self.paths, strict=True))
         return write_plans(outputs, checked, self.executor, dry_run=True)
+
+    def _sizes(self, plan: Plan) -> tuple[int, int]:
+        (report,) = self._preview([plan], force=True)
+        return report.file_bytes, report.total.bytes
 
     def _write(self, fitted: Sequence[Plan]) -> list[Report]:
         outputs = list(zip(fitted, self.paths, strict=True))

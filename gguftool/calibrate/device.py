@@ -50,5 +50,5 @@ def rough_product(left: torch.Tensor, right: torch.Tensor, out: torch.Tensor | N
 @cache
 def _has_bfloat16(device: torch.device) -> bool:
     if device.type == "cuda":
-        return torch.cuda.is_bf16_supported(including_emulation=False)
+        return bool(torch.cuda.is_bf16_supported(including_emulation=False))
     return device.type == "cpu" and bool(torch.cpu.get_capabilities().get("avx512_bf16"))

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
 import torch
 
@@ -27,7 +29,8 @@ def encode_with_feedback(codec: ScalarCodec, values: Floats, hessian: Hessian, e
         return quantizer.choose(values[lo:hi], hints)
 
     found = [scales for _, scales in Executor(threads).map(choose, [views.constant(values, F32)])]
-    scales = Scales(*(None if part[0] is None else np.concatenate(part, -1) for part in zip(*found, strict=True)))
+    joined: list[Any] = [None if part[0] is None else np.concatenate(part, -1) for part in zip(*found, strict=True)]
+    scales = Scales(*joined)
     return codec.pack(quantizer.round(_rounded(quantizer, values, scales, hessian), scales), scales)
 
 

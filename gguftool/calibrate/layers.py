@@ -149,9 +149,8 @@ class Calibrator:
         return {**parts, LOSS: loss}
 
     def _encode_plainly(self, codec: Codec, values: Floats, importance: Floats | None) -> Parts:
-        lazy = recode(
-            views.constant(values, F32), codec, self.effort, None if importance is None else lambda _: importance
-        )
+        weigh = None if importance is None else lambda _: importance
+        lazy = recode(views.constant(values, F32), codec, self.effort, weigh)
         chunks = Executor(self.threads).map(lambda tensor, lo, hi: tensor.read(lo, hi), [lazy])
         return views.join([parts for _, parts in chunks])
 
@@ -187,10 +186,8 @@ class Calibrator:
         for cause, matrices in causes.items():
             names = list(dict.fromkeys(matrix.name for matrix in matrices))
             experts = sum(matrix.expert is not None for matrix in matrices)
-            share = f" Among them are {experts} single experts' matrices; the other experts are not affected." * bool(
-                experts
-            )
-            notes.append(f"The plain encoder stands in ({cause}) in {counted(names)}: {listing(names)}.{share}")
+            note = f"The plain encoder stands in ({cause}) in {counted(names)}: {listing(names)}."
+            notes.append(f"{note} Of the stacked matrices, that concerns {experts}." if experts else note)
         return notes
 
 

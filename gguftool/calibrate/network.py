@@ -49,7 +49,7 @@ Multiply: TypeAlias = Callable[[Matrix, torch.Tensor], torch.Tensor]
 
 def batches(tokens: torch.Tensor) -> Sequence[torch.Tensor]:
     """Chunks of tokens in lots that bound the memory for activations. Each lot takes a pass over the weights."""
-    return tokens.split(max(1, _BATCH_TOKENS // tokens.shape[1]))
+    return torch.split(tokens, max(1, _BATCH_TOKENS // tokens.shape[1]))
 
 
 class Network:
@@ -211,7 +211,7 @@ class _Projection(nn.Module):
     def forward(self, inputs: torch.Tensor) -> torch.Tensor:
         outputs = self.network.multiply(self.matrix, inputs.flatten(0, -2))
         outputs = outputs if self.order is None else outputs.index_select(1, self.order)
-        return (outputs if self.bias is None else outputs + self.bias).unflatten(0, inputs.shape[:-1])
+        return (outputs if self.bias is None else outputs + self.bias).reshape(*inputs.shape[:-1], -1)
 
 
 class _LatentProjection(nn.Module):
@@ -225,7 +225,7 @@ class _LatentProjection(nn.Module):
         shape, inputs = self.network.model.tensors[self.keys.name].shape, latent.flatten(0, -2)
         keys = torch.einsum("tc,hck->thk", inputs, self.network.weights(self.keys).reshape(shape))
         values = self.network.multiply(self.values, inputs).unflatten(1, (shape[0], -1))
-        return torch.cat([keys, values], 2).flatten(1).unflatten(0, latent.shape[:-1])
+        return torch.cat([keys, values], 2).reshape(*latent.shape[:-1], -1)
 
 
 class _Experts(nn.Module):

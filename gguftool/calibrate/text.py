@@ -82,6 +82,9 @@ def _is_record(line: str) -> bool:
 def _document(line: str, tokenizer: Any) -> tuple[str, bool]:
     try:
         record = json.loads(line)
+        json.dumps(record, ensure_ascii=False).encode()
+    except UnicodeEncodeError:
+        raise GGUFToolError("it holds half of a surrogate pair, which is not text") from None
     except json.JSONDecodeError as error:
         raise GGUFToolError(f"not JSON Lines, which has one whole record on each line: {error.msg}") from None
     if isinstance(record, dict):

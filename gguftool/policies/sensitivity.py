@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
@@ -12,7 +13,7 @@ from gguftool.core import Codec, Floats, Model, Step, Tensor
 from gguftool.formats.plain import F32
 from gguftool.formats.scalar import ScalarCodec
 from gguftool.policies.tensors import EMBEDDINGS, LAYER, OUTPUT, layer_of
-from gguftool.recode import recode
+from gguftool.recode import normalized, recode
 
 _SAMPLE_WEIGHTS = 1 << 15
 _LEAST_ROWS = 8
@@ -25,6 +26,7 @@ _OTHER_ROLE, _EMBEDDING_ROLE = 2.5, 0.5
 _FIRST_LAYER, _LAST_LAYER = 2.0, 4.0
 # The divergence from a squared error of 1 in every logit.
 _PER_LOGIT = 0.35
+_LOUDEST = 100
 _MOST_EXPERTS = 16
 
 
@@ -68,6 +70,8 @@ def estimated(model: Model, steps: Mapping[str, Step], name: str) -> Sensitivity
     """Without running the model: from the tensor's role, and from its importance, measured or guessed."""
     tensor = model.tensors[name]
     importance = np.ones(tensor.width, np.float32) if name in EMBEDDINGS else _importance(tensor, steps[name])
+    # A few channels are enormous on the first token only. At face value they would make the others look free to lose.
+    importance = np.minimum(importance, _LOUDEST * np.median(importance))
     energy = np.square(_sample(tensor), dtype=np.float64).mean() * importance.sum(dtype=np.float64)
     columns = importance * (_role_weight(model, name) / energy if energy > 0 else 0)
     if name == head_of(model) and (inputs := _head_inputs(model, steps)) is not None:
@@ -95,8 +99,14 @@ def _importance(tensor: Tensor, step: Step) -> Floats:
     if step.importance is None or tensor.width != tensor.shape[-1]:
         return np.ones(tensor.width, np.float32)
     matrices = range(0, tensor.matrices, -(-tensor.matrices // _MOST_EXPERTS))
-    mean: Floats = np.mean([step.importance(matrix) for matrix in matrices], axis=0)
-    return mean
+    return normalized(np.mean([step.importance(matrix) for matrix in matrices], axis=0))
+
+
+def _last_inputs(model: Model, steps: Mapping[str, Step]) -> str | None:
+    """The last matrix that reads the residual stream, if its importance was measured."""
+    names = (f"blk.{_last_layer(model)}.{role}.weight" for role in ("ffn_up", "ffn_up_exps"))
+    measured = (name for name in names if name in steps and steps[name].importance and not steps[name].guessed)
+    return next((name for name in measured if model.tensors[name].width == model.tensors[head_of(model)].width), None)
 
 
 def _head_inputs(model: Model, steps: Mapping[str, Step]) -> Floats | None:
@@ -112,18 +122,14 @@ def _head_inputs(model: Model, steps: Mapping[str, Step]) -> Floats | None:
         fits = vector and vector.shape == (width,) and vector.codec.kind == "float"
         return np.square(vector.values(0, vector.rows)).reshape(-1) if vector and fits else None
 
-    def measured(name: str) -> Floats | None:
-        usable = name in steps and steps[name].importance and not steps[name].guessed
-        return _importance(model.tensors[name], steps[name]) if usable and model.tensors[name].width == width else None
-
-    if (own := measured(head)) is not None:
-        return own
+    if (importance := steps[head].importance) and not steps[head].guessed:
+        return importance(0)
     if (gain := squares("output_norm.weight")) is None:
         return None
-    last = f"blk.{_last_layer(model)}."
-    seen = [found for role in ("ffn_up", "ffn_up_exps") if (found := measured(f"{last}{role}.weight")) is not None]
-    if seen and (earlier := squares(f"{last}ffn_norm.weight")) is not None and seen[0].any() and earlier.any():
-        stream = seen[0] / np.maximum(earlier, 1e-3 * earlier.mean())
+    if (last := _last_inputs(model, steps)) and (
+        earlier := squares(re.sub("ffn_up(_exps)?", "ffn_norm", last))
+    ) is not None:
+        stream = _importance(model.tensors[last], steps[last]) / np.maximum(earlier, 1e-3 * earlier.mean() or 1)
         gain = gain * stream / stream.mean()
     bias = squares("output_norm.bias")
     return gain if bias is None else gain + bias

@@ -58,13 +58,14 @@ class SizeTarget:
 
     source: Model
     options: PolicyOptions
-    file_bytes: Callable[[Plan], int]
+    sizes: Callable[[Plan], tuple[int, int]]
+    """The bytes that a plan would write: in all, and as tensors."""
     draft: Plan
     """The model to be written, with the steps that rules have fixed."""
     candidates: Mapping[str, list[Codec]]
 
     @classmethod
-    def of(cls, source: Model, options: PolicyOptions, file_bytes: Callable[[Plan], int]) -> SizeTarget:
+    def of(cls, source: Model, options: PolicyOptions, sizes: Callable[[Plan], tuple[int, int]]) -> SizeTarget:
         draft = make_plan(source, target_policy(options), options)
         candidates = {
             name: _candidates(
@@ -73,7 +74,7 @@ class SizeTarget:
             for name, step in draft.steps.items()
             if step.reason == _OPEN
         }
-        target = cls(source, options, file_bytes, draft, candidates)
+        target = cls(source, options, sizes, draft, candidates)
         if (least := target._size(target.smallest())) > target._most:
             smallest = f"{least:,} bytes"
             if options.target_bpw:
@@ -106,7 +107,7 @@ class SizeTarget:
                 c for c in codecs if c is codecs[0] or 8 * c.nbytes(tensor.shape) >= lowest_bits * tensor.size
             ]
             with about(name):
-                sensitivity = _sensitivity(self.draft, name, measured)
+                sensitivity = measured.get(name) or estimated(self.draft.model, self.draft.steps, name)
                 costs = divergences(tensor, tried[name], sensitivity)
             lists.append([Option(self._bytes(name, c), cost) for c, cost in zip(tried[name], costs, strict=True)])
 
@@ -123,8 +124,8 @@ class SizeTarget:
             note += " The steps between this model's types are too large to come closer."
         steps, head = dict(plan.steps), head_of(plan.model)
         if self.options.imatrix and head in self.candidates and steps[head].guessed:
-            # The prediction took the encoder to know these weights, which are far better than the planner's guess.
-            columns = _sensitivity(self.draft, head, measured).columns
+            # The output layer's type was chosen for these column weights, so its encoder must have them too.
+            columns = estimated(self.draft.model, self.draft.steps, head).columns
             steps[head] = replace(steps[head], importance=lambda _: columns, guessed=False)
         return Plan(plan.model, steps, (note, *plan.notes))
 
@@ -142,9 +143,8 @@ class SizeTarget:
 
     def _size(self, plan: Plan) -> int:
         """A size counts the whole of the files; bits per weight count the tensors, as the report does."""
-        if self.options.target_bpw:
-            return sum(plan.steps[name].codec.nbytes(tensor.shape) for name, tensor in plan.model.tensors.items())
-        return self.file_bytes(plan)
+        in_all, as_tensors = self.sizes(plan)
+        return as_tensors if self.options.target_bpw else in_all
 
     def _bytes(self, name: str, codec: Codec) -> int:
         model = self.draft.model
@@ -157,7 +157,3 @@ def _candidates(tensor: Tensor, has_importance: bool) -> list[Codec]:
     codecs = [formats.by_name(name) for name in _CANDIDATES if has_importance or name not in NEED_IMATRIX]
     smaller = [codec for codec in codecs if codec.fits(tensor.shape[-1]) and codec.nbytes(tensor.shape) < tensor.nbytes]
     return [*sorted(smaller, key=lambda codec: codec.nbytes(tensor.shape)), tensor.codec]
-
-
-def _sensitivity(draft: Plan, name: str, measured: Mapping[str, Sensitivity]) -> Sensitivity:
-    return measured[name] if name in measured else estimated(draft.model, draft.steps, name)
