@@ -29,6 +29,7 @@ from gguftool.formats.foreign import Foreign
 from gguftool.formats.plain import BF16, F16, F32, Plain
 from gguftool.metadata import Value, ValueType
 from gguftool.policies import POLICIES
+from gguftool.policies.planner import _QUANTIZATION_VERSION
 from gguftool.policies.tensors import listing, stored_as
 
 OutputKind: TypeAlias = Literal["gguf", "safetensors", "folder"]
@@ -159,7 +160,10 @@ def labelled(model: Model, tensors: Mapping[str, Tensor]) -> Model:
     policy = POLICIES.get("mxfp4_moe" if name == "mxfp4" else str(name))
     if policy is None or (file_type := policy.file_type) is None:
         return model
-    return replace(model, metadata={**model.metadata, "general.file_type": Value.of(ValueType.U32, file_type)})
+    labels = {"general.file_type": file_type}
+    if codec and codec.kind == "quantized":
+        labels["general.quantization_version"] = _QUANTIZATION_VERSION
+    return replace(model, metadata={**model.metadata, **{k: Value.of(ValueType.U32, n) for k, n in labels.items()}})
 
 
 def narrowed(plan: Plan, codec: Codec | None) -> Plan:

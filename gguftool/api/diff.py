@@ -11,11 +11,15 @@ from dataclasses import dataclass
 from itertools import dropwhile
 
 from gguftool.api.distance import Distance, distances, identical
-from gguftool.api.source import PathLike, open_model
+from gguftool.api.source import PathLike, meant, open_stored
 from gguftool.api.values import MetadataChange, changes_between
 from gguftool.containers.checkpoint_read import side_bytes
+from gguftool.containers.packed import stated_method
 from gguftool.core import Model, Shape, Tensor
 from gguftool.errors import GGUFToolError, about
+from gguftool.formats.affine import Affine
+from gguftool.formats.foreign import PAIRED_NVFP4
+from gguftool.formats.moves import moved
 from gguftool.run import Executor, Progress
 
 _LAYER = re.compile(r"(?:[^.]+\.)*?\d+(?=\.)")
@@ -72,10 +76,10 @@ def diff(
     if max_error is not None and not 0 <= max_error < math.inf:
         raise GGUFToolError(f"the largest error must be a number from 0, such as 0.1 for 10%, not {max_error}")
     executor = Executor(threads, progress)
-    a, b, notes = _in_one_naming(open_model(first), open_model(second))
+    a, b, notes = _in_one_naming(_opened(first), _opened(second))
     pairs = {name: (tensor, b.tensors[name]) for name, tensor in a.tensors.items() if name in b.tensors}
     aligned = {name: (x, y) for name, (x, y) in pairs.items() if _squeezed(x.shape) == _squeezed(y.shape)}
-    copies = identical(aligned, executor)
+    copies = identical({name: _in_one_form(*pair) for name, pair in aligned.items()}, executor)
     rest = {name: (x, y) for name, (x, y) in aligned.items() if name not in copies}
     measured = distances({name: pair for name, pair in rest.items() if all(map(_has_values, pair))}, executor)
     measured |= {name: Distance(0.0, 0.0, 0.0, 1.0) for name in aligned if name in copies or not pairs[name][0].size}
@@ -95,6 +99,27 @@ def diff(
     return Diff(ok, same, max_error, metadata, side_files, only_a, only_b, unchanged, differing, layers, notes)
 
 
+def _opened(source: PathLike) -> Model:
+    """A packing that gguftool does not know is compared as it is stored."""
+    stored = open_stored(source)
+    if stored.naming == "checkpoint":
+        try:
+            stated_method(stored)
+        except GGUFToolError:
+            return stored
+    return meant(stored)
+
+
+def _in_one_form(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
+    """The same codes and scales are the same tensor, whether ggml's blocks or a packed checkpoint holds them."""
+    for packed, blocks in ((a, b), (b, a)):
+        if packed.codec == PAIRED_NVFP4 and PAIRED_NVFP4.adopt(blocks.codec):
+            return packed, moved(blocks, PAIRED_NVFP4)
+        if isinstance(packed.codec, Affine) and packed.codec.ggml_type(packed.width) == blocks.codec:
+            return moved(packed, blocks.codec), blocks
+    return a, b
+
+
 def _in_one_naming(a: Model, b: Model) -> tuple[Model, Model, list[str]]:
     """A GGUF and a checkpoint under the same tensor names and row orders, as far as that can be done."""
     if a.naming == b.naming:
@@ -102,13 +127,15 @@ def _in_one_naming(a: Model, b: Model) -> tuple[Model, Model, list[str]]:
     if a.naming == "checkpoint":
         b, a, notes = _in_one_naming(b, a)
         return a, b, notes
-    from gguftool.api.destination import named_for
+    from gguftool.api.destination import Target, named_for
+    from gguftool.api.pipeline import plain_plan
 
     notes = ["Only the tensors are compared, not the metadata or side files."]
     # Names in common mean that one was written from the other with its names kept.
     if a.tensors.keys().isdisjoint(b.tensors):
         try:
-            return a, named_for("gguf", b).model, ["The checkpoint is compared as `convert` would write it."]
+            converted = plain_plan(b, Target("gguf")).model
+            return a, converted, ["The checkpoint is compared as `convert` would write it."]
         except GGUFToolError as error:
             notes.append(f"The checkpoint cannot be converted: {error}.")
         # Without a config or a tokenizer, the GGUF may still tell what the checkpoint's names are.

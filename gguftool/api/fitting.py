@@ -21,7 +21,7 @@ from gguftool.formats.foreign import PAIRED_NVFP4, Foreign, ScaledFP8
 from gguftool.formats.fp4 import NVFP4_BLOCKS, SCALED_NVFP4
 from gguftool.formats.moves import move_between
 from gguftool.formats.plain import BF16, F16, F32, Plain
-from gguftool.policies.global_scales import _is_applied as llama_applies_scale
+from gguftool.policies.global_scales import llama_applies_scale
 from gguftool.policies.tensors import counted, fell_back, has_llama_names, listing
 from gguftool.run import Executor
 
@@ -29,6 +29,7 @@ Forms: TypeAlias = dict[str, Codec | None]
 """The codec that a layout holds each tensor's codes in; None for one that it takes as floats."""
 
 _NVFP4 = PAIRED_NVFP4.name
+_HEAD = f"{modules.HEAD}.weight"
 
 
 def survives(tensor: Tensor, codec: Plain) -> bool:
@@ -67,7 +68,7 @@ def for_gguf(plan: Plan, *, exact: bool = False, keep_codes: bool = False) -> Pl
             continue
         carrier, why = None, f"no ggml type holds {tensor.codec}"
         if isinstance(tensor.codec, Affine):
-            carrier = tensor.codec.carrier(columns)
+            carrier = tensor.codec.ggml_type(columns)
         elif tensor.codec == PAIRED_NVFP4 and not SCALED_NVFP4.fits(columns):
             why = f"it has {columns} columns, and GGUF's nvfp4 needs a multiple of {SCALED_NVFP4.block}"
             if exact:
@@ -110,7 +111,7 @@ def for_layout(plan: Plan, layout: str, loadable: bool) -> Plan:
             + ("They are not linear modules" if wanted and not placed else f"Quantize them with --policy {remedy}")
         )
     if unheld:
-        notes.append(f"The {layout} layout cannot pack {counted(unheld)}, which are floats instead: {listing(unheld)}.")
+        notes.append(f"Floats stand in for {counted(unheld)} that the {layout} layout cannot pack: {listing(unheld)}.")
     for name in wanted:
         if form := forms[name]:
             steps[name] = then_moved(steps[name], form)
@@ -118,7 +119,9 @@ def for_layout(plan: Plan, layout: str, loadable: bool) -> Plan:
             # What a policy would round only to expand again keeps its values.
             cause = f"no {steps[name].codec}" if name in unheld else "floats here"
             steps[name] = _as_floats(tensors[name], f"the layout has {cause}")
-    return Plan(plan.model, steps, (*plan.notes, *notes))
+    # The planner's remarks on types that end up nowhere are void.
+    unused = {plan.steps[name].codec.name for name in wanted} - {step.codec.name for step in steps.values()}
+    return Plan(plan.model, steps, (*(note for note in plan.notes if unused.isdisjoint(note.split())), *notes))
 
 
 def _has_place(name: str, tensor: Tensor, codec: Codec, layout: str, loadable: bool) -> bool:
@@ -179,6 +182,15 @@ def _meet_runtimes(plan: Plan, forms: Forms) -> Iterator[str]:
         yield (
             "Runtimes need one scheme for fused layers, and one without zero points for experts. So a wider type, "
             f"with the same values, holds {counted(changed)}: {listing(changed)}."
+        )
+    # Most loaders expect floats in the head, and some take one scheme for all modules.
+    layers = [form for name, form in forms.items() if name != _HEAD]
+    if isinstance(forms.get(_HEAD), Affine) and forms[_HEAD] not in layers:
+        forms[_HEAD] = forms[_HEAD] if isinstance(plan.steps[_HEAD].codec, Foreign) else None
+    if any(modules.is_expert(name) and form == PAIRED_NVFP4 for name, form in forms.items()):
+        yield (
+            "transformers 5.27 ignores the global scale of nvfp4 experts, whoever wrote them, and computes nonsense. "
+            "Run this in vLLM, or `gguftool dequant` it for transformers."
         )
     if clashing:
         yield f"vLLM will not load this, as it fuses layers of which only some are nvfp4: {listing(clashing)}."

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
@@ -16,7 +17,9 @@ from gguftool.containers.checkpoint_read import CONFIG, side_json
 from gguftool.containers.gguf_interleaved import deinterleaved
 from gguftool.containers.gguf_read import verbatim
 from gguftool.containers.gguf_records import interpreted
+from gguftool.containers.packed import unpacked
 from gguftool.core import Model, Shape, Tensor
+from gguftool.errors import GGUFToolError
 from gguftool.run import Executor, Progress
 
 if TYPE_CHECKING:
@@ -100,8 +103,13 @@ def inspect(
     """
     headers = open_headers(source, fetch_weights=stats)
     model, damage = verbatim(headers.gguf) if headers.gguf else headers.model(), headers.damage()
+    readable = not damage and (stats or not hub.is_remote(source))
+    if readable and not headers.gguf:
+        # A packing that gguftool does not know is listed as it is stored.
+        with suppress(GGUFToolError):
+            model = unpacked(model)
     meant = model.tensors
-    if headers.gguf and not damage and (stats or not hub.is_remote(source)):
+    if readable and headers.gguf:
         # Sidecars change values only, so a bad one need not keep the list from being shown.
         relevant = {name: tensor for name, tensor in meant.items() if stats or not name.endswith(".scale")}
         meant = {**meant, **interpreted(replace(model, tensors=relevant), thorough=False).tensors}
@@ -116,7 +124,7 @@ def inspect(
 
     weights = sum(info.weights for info in infos.values())
     first = headers.gguf[0].header if headers.gguf else None
-    architecture, name, dimensions, tokenizer = _gguf_facts(model) if first else _checkpoint_facts(model)
+    architecture, name, dimensions, tokenizer = (_gguf_facts if model.naming == "gguf" else _checkpoint_facts)(model)
     return Inspection(
         files=[shard.file.path for shard in headers.shards],
         format="gguf" if first else "safetensors",

@@ -9,6 +9,7 @@ from typing import Literal
 
 import numpy as np
 
+from gguftool.containers.packed.openvino import Buffer, backend_buffer
 from gguftool.core import Effort, Hints, Model, Tensor
 from gguftool.formats import kernels
 from gguftool.formats.openvino_native import extract
@@ -32,6 +33,8 @@ class TensorLoad:
     """Relative RMS error of the loaded weights against the file's; None if it is refused."""
     policy: str | None
     """The `requant` policy that avoids the loss or the refusal, if there is one to avoid."""
+    buffer: Buffer | None = None
+    """None if it is refused."""
 
 
 def openvino_loads(model: Model, device: Device, executor: Executor) -> list[TensorLoad]:
@@ -75,8 +78,9 @@ def _load(name: str, tensor: Tensor, decision: Decision, error: float | None) ->
         )
     policy = None if error <= _F16_ROUNDING else "openvino" if target else "q4_asym64_all"
     kept: Literal["kept", "offsets rounded"] = "offsets rounded" if decision.rounds_offsets else "kept"
+    buffer = backend_buffer(tensor, decision.target)
     return TensorLoad(
-        name, tensor.codec.name, "requantized" if target else kept, target, decision.reason, error, policy
+        name, tensor.codec.name, "requantized" if target else kept, target, decision.reason, error, policy, buffer
     )
 
 

@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+from functools import partial
 from pathlib import Path
 
 from gguftool.api.destination import default_output, output_kind, target_of
-from gguftool.api.pipeline import plans_for
+from gguftool.api.pipeline import plain_plan
 from gguftool.api.source import PathLike, is_gguf, open_model
-from gguftool.api.writing import Report, write_plans
+from gguftool.api.writing import Report, final_codec, write_plans
 from gguftool.containers.checkpoint_read import CONFIG
 from gguftool.containers.packed import COMPRESSED_TENSORS, MODELOPT
+from gguftool.containers.packed.writing import packed_file
+from gguftool.core import Effort, Plan, Tensor
 from gguftool.errors import GGUFToolError, lookup
+from gguftool.formats.affine import Affine
 from gguftool.formats.fp4 import NVFP4_BLOCKS
 from gguftool.run import Executor, Progress
 
@@ -55,5 +59,19 @@ def repack_nvfp4(
         keep_codes=keep_codes or model.naming == "gguf",
     )
     path = Path(output) if output else default_output(source, target.ending(None if target.layout else "nvfp4"))
-    outputs, container = [(plans_for(model, target)[0], path)], target.container(split_max_size)
-    return write_plans(outputs, container, executor, lossless=lossless, verify=verify, force=force, dry_run=dry_run)[0]
+    plan, container = plain_plan(model, target), target.container(split_max_size)
+    if target.layout and target.kind == "safetensors" and model.naming == "gguf":
+        container = partial(packed_file, target.layout, originals=_unrecoverable(plan))
+    checks = {"lossless": lossless, "verify": verify, "force": force, "dry_run": dry_run}
+    return write_plans([(plan, path)], container, executor, effort=Effort.NORMAL, **checks)[0]
+
+
+def _unrecoverable(plan: Plan) -> dict[str, Tensor]:
+    """The tensors whose blocks cannot be rebuilt from what the layout holds of them."""
+    found = {}
+    for name, tensor in plan.model.tensors.items():
+        final = final_codec(plan.steps[name])
+        rebuilt = final.ggml_type(tensor.shape[-1]) if isinstance(final, Affine) else final
+        if tensor.size and tensor.codec.name not in (str(rebuilt), NVFP4_BLOCKS.name):
+            found[name] = tensor
+    return found

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, fields, replace
 from itertools import chain
 from pathlib import Path
@@ -140,7 +140,7 @@ def write_plans(
     if not dry_run or lossless:
         recoded = zip(apply_plans(plans, effort, executor), plans, strict=True)
         layouts = lay_out([_finished(model, plan, lossless) for model, plan in recoded])
-    measured = {} if dry_run else write_files(list(chain(*layouts)), executor)
+    measured = {} if dry_run else write_files(list(chain(*layouts)), _for_writing(plans, executor))
 
     reports = []
     for (plan, path), layout in zip(outputs, layouts, strict=True):
@@ -154,6 +154,22 @@ def write_plans(
             report = replace(report, mismatches=mismatches(plan.model, written, errors, executor))
         reports.append(report)
     return reports
+
+
+class _InLongChunks(Executor):
+    """Moving codes is so quick that half of the time would go to handling chunks of the usual size."""
+
+    def chunks(self, tensor: Tensor) -> Iterator[tuple[int, int]]:
+        is_packed = isinstance(tensor, Piece) or tensor.codec.kind == "quantized"
+        count, usual = max(1, min(4, 8 // self.threads)) if is_packed else 1, list(super().chunks(tensor))
+        return ((usual[at][0], usual[at : at + count][-1][1]) for at in range(0, len(usual), count))
+
+
+def _for_writing(plans: Sequence[Plan], executor: Executor) -> Executor:
+    changes = (s.codec for plan in plans for n, s in plan.steps.items() if s.codec != plan.model.tensors[n].codec)
+    if executor.scheduler or any(codec.kind == "quantized" for codec in changes):
+        return executor
+    return _InLongChunks(executor.threads, executor.progress)
 
 
 def _outline(plan: Plan) -> Model:

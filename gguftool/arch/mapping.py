@@ -156,9 +156,14 @@ def _apply(rows: Iterable[Row], tensors: Mapping[str, Tensor], forward: bool) ->
         with about(names[0]):
             mapped |= zip(new_names, (row.view.to_gguf if forward else row.view.to_checkpoint)(given), strict=True)
             mapped |= _input_scales([left.pop(_input_scale(name), None) for name in names], given, new_names)
-    if left:
-        raise GGUFToolError(f"its architecture has no place for {some_of(list(left))}. {_RAW}")
+    # AutoGPTQ saved a bias of zeros for every layer that has none.
+    if extra := [name for name, t in left.items() if not (name.endswith(".bias") and t.size and _is_zero_vector(t))]:
+        raise GGUFToolError(f"its architecture has no place for {some_of(extra)}. {_RAW}")
     return mapped
+
+
+def _is_zero_vector(tensor: Tensor) -> bool:
+    return len(tensor.shape) == 1 and tensor.codec.kind == "float" and not tensor.values(0, tensor.rows).any()
 
 
 def _input_scale(name: str) -> str:

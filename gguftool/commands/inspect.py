@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from gguftool.api.check import CheckResult
     from gguftool.api.inspect import Inspection, TensorInfo, TokenizerInfo
     from gguftool.api.stats import Stats
+    from gguftool.containers.packed.openvino import Buffer, Span
 
 
 def inspect(
@@ -163,6 +164,19 @@ def _stats_cells(stats: Stats) -> list[str]:
     return [*numbers, *(f"{count:,}" for count in (stats.zeros, stats.nans, stats.infinities))]
 
 
+def _show_buffers(buffers: dict[str, Buffer]) -> None:
+    def cells(span: Span | None) -> tuple[object, object]:
+        return (span.offset, span.bytes) if span else ("-", "-")
+
+    rows = (
+        (name, b.element_type, *cells(b.weights), *cells(b.scales), *cells(b.zero_points), b.bytes)
+        for name, b in buffers.items()
+    )
+    parts = (">weights at", ">bytes", ">scales at", ">bytes", ">zero points at", ">bytes")
+    show_table(["tensor", "elements", *parts, ">buffer bytes"], rows)
+    show()
+
+
 def _show_check(checked: CheckResult, per_tensor: bool) -> None:
     if checked.loads:
         groups = defaultdict(list)
@@ -183,6 +197,8 @@ def _show_check(checked: CheckResult, per_tensor: bool) -> None:
             rows,
         )
         show()
+    if per_tensor and any(load.buffer for load in checked.loads):
+        _show_buffers({load.name: load.buffer for load in checked.loads if load.buffer})
     # One cause often strikes every layer.
     causes = defaultdict(list)
     for finding in checked.findings:

@@ -87,7 +87,7 @@ class Affine(Foreign):
             return centred
         return codes if bits == self.bits else codes + (middle - (1 << self.bits - 1))
 
-    def carrier(self, columns: int) -> Codec | None:
+    def ggml_type(self, columns: int) -> Codec | None:
         """The smallest type of GGUF's that keeps the codes. It rounds the scales if f16 does not hold them."""
         if (self.group or columns) % 32:
             return None

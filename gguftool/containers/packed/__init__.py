@@ -15,6 +15,7 @@ GPTQ_CONFIG = "quantize_config.json"
 # Keys of a safetensors file's metadata. Files with them are out in the world: never change their meaning.
 TENSORS_KEY = "gguftool.tensors"
 GGUF_METADATA_KEY = "gguftool.gguf_metadata"
+BLOCK_TYPES_KEY = "gguftool.block_types"
 
 _METHODS = ("awq", COMPRESSED_TENSORS, "fbgemm_fp8", "fp8", "gptq", MODELOPT, "mxfp4")
 _TELLTALES = ("weight_packed", "weight_scale", "weight_scale_inv")

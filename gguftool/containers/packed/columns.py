@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import mmap
 from collections import OrderedDict
 from threading import Lock
 from typing import Any
@@ -13,13 +14,13 @@ from gguftool import views
 from gguftool.containers.packed.parts import numbers, plain_codec
 from gguftool.core import Tensor
 
-_WINDOW_BYTES = 32 << 20
-_CACHE_BYTES = 80 << 20
+_WINDOW_BYTES = 16 << 20
+_CACHE_BYTES = 40 << 20
 _BAND_BYTES = 1 << 19
 
 
 class ColumnReader:
-    """Keeps the latest windows of columns, transposed. Chunks are worked on in order, so each is read about once."""
+    """Keeps the latest windows of columns, transposed. Chunks are worked on in order, so each is made once."""
 
     def __init__(self) -> None:
         self._windows: OrderedDict[tuple[Tensor, int], NDArray[Any]] = OrderedDict()
@@ -47,7 +48,9 @@ class ColumnReader:
 
 
 def _transposed(matrix: Tensor, lo: int, hi: int) -> NDArray[Any]:
-    window = np.empty((hi - lo, matrix.rows), plain_codec(matrix).dtype)
+    # malloc would keep a freed window for each thread that ever made one.
+    memory = mmap.mmap(-1, matrix.codec.nbytes((hi - lo, matrix.rows)))
+    window = np.frombuffer(memory, plain_codec(matrix).dtype).reshape(hi - lo, matrix.rows)
     step = max(16, _BAND_BYTES * matrix.rows // matrix.nbytes)
     for top in range(0, matrix.rows, step):
         bottom = min(top + step, matrix.rows)

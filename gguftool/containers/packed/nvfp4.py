@@ -63,7 +63,9 @@ class Reciprocals:
         """The metadata for the other side of the scales inverted so far."""
         if not self.originals:
             return dict(metadata)
-        lost = sorted(pair for pair in self.originals.items() if np.float32(1 / pair[0]) != np.float32(pair[1]))
+        # A scale that was restored from the record is itself the original.
+        derived = (pair for pair in self.originals.items() if pair[1] not in self.recorded)
+        lost = sorted(pair for pair in derived if np.float32(1 / pair[0]) != np.float32(pair[1]))
         text = " ".join(np.array(pair, ">f4").tobytes().hex() for pair in lost)
         kept = {key: value for key, value in metadata.items() if key != RECIPROCALS_KEY}
         return kept | ({RECIPROCALS_KEY: Value.of(ValueType.STRING, text)} if lost else {})

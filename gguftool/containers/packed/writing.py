@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
@@ -23,7 +24,7 @@ from gguftool.containers.packed import (
 from gguftool.containers.packed.fp8 import fp8_pieces
 from gguftool.containers.packed.openvino import element_type, openvino_pieces
 from gguftool.containers.packed.parts import stem_of
-from gguftool.containers.packed.record import record
+from gguftool.containers.packed.record import record, with_blocks
 from gguftool.containers.safetensors_write import safetensors_files
 from gguftool.core import Model, Tensor
 from gguftool.errors import GGUFToolError, about
@@ -32,13 +33,18 @@ from gguftool.formats.foreign import PAIRED_NVFP4, ScaledFP8
 from gguftool.formats.plain import BF16, Plain
 
 
-def packed_file(layout: str, model: Model, path: Path) -> list[OutputFile]:
+def packed_file(
+    layout: str, model: Model, path: Path, originals: Mapping[str, Tensor] | None = None
+) -> list[OutputFile]:
+    """`originals` are a GGUF's tensors whose blocks the file keeps as well."""
     stored = _in_pieces(layout, model)
     packed = {
         name: t.codec for name, t in model.tensors.items() if layout == OPENVINO and not isinstance(t.codec, Plain)
     }
     metadata = record(replace(model, metadata=stored.metadata), {n: element_type(c) for n, c in packed.items()}, path)
-    return safetensors_files(replace(stored, metadata=metadata, naming="checkpoint"), path)
+    return safetensors_files(
+        with_blocks(replace(stored, metadata=metadata, naming="checkpoint"), originals or {}), path
+    )
 
 
 def packed_folder(layout: str, model: Model, folder: Path, split_max_size: int | None = None) -> list[OutputFile]:
