@@ -6,7 +6,22 @@ from typing import TYPE_CHECKING
 from gguftool.errors import GGUFToolError
 
 if TYPE_CHECKING:
+    from gguftool.api.check import check as check
+    from gguftool.api.convert import convert as convert
+    from gguftool.api.dequant import dequant as dequant
+    from gguftool.api.diff import diff as diff
+    from gguftool.api.edit import edit as edit
+    from gguftool.api.eval import eval as eval
+    from gguftool.api.hash import hash as hash
+    from gguftool.api.imatrix import imatrix as imatrix
+    from gguftool.api.inspect import inspect as inspect
+    from gguftool.api.policies import list_policies as list_policies
+    from gguftool.api.repack import repack_nvfp4 as repack_nvfp4
+    from gguftool.api.requant import requant as requant
+    from gguftool.api.split import merge as merge
+    from gguftool.api.split import split as split
     from gguftool.api.types import list_types as list_types
+    from gguftool.api.verify import verify as verify
 
 # Loaded on first use, so that a command pays only for its own imports.
 _MODULES = {

@@ -1,8 +1,10 @@
 """Run the executor's chunks on a Dask cluster. Dask does the scheduling, and reruns what a lost worker held."""
 
+import operator
 import pickle
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from importlib.metadata import version
 from typing import Any
 
@@ -32,16 +34,16 @@ def cluster_pool(
         with about(f"the Dask scheduler at {address}"):
             client.wait_for_workers(1, timeout=_PATIENCE_SECONDS)
             _check_versions(client)
+        # One object, so that Dask never sends the work apart from the tensors that it knows by identity.
         # The result of a task, not scattered data: Dask can make it again when the worker that held it is lost.
-        job = client.submit(pickle.loads, cloudpickle.dumps((work, tensors)), pure=False)
+        job = client.submit(pickle.loads, cloudpickle.dumps(partial(_run_chunk, work, tensors)), pure=False)
         try:
-            yield lambda *chunk: client.submit(_run_chunk, job, *chunk, pure=False), sum(client.nthreads().values())
+            yield lambda *chunk: client.submit(operator.call, job, *chunk, pure=False), sum(client.nthreads().values())
         except KilledWorker as error:
             raise GGUFToolError(f"several workers died on the same chunk: {error}") from error
 
 
-def _run_chunk(job: tuple[Callable[..., Any], Sequence[Tensor]], position: int, lo: int, hi: int) -> Any:
-    work, tensors = job
+def _run_chunk(work: Callable[..., Any], tensors: Sequence[Tensor], position: int, lo: int, hi: int) -> Any:
     return work(tensors[position], lo, hi)
 
 

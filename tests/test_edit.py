@@ -10,7 +10,7 @@ from safetensors.numpy import save_file
 
 import gguftool
 from gguftool import GGUFToolError
-from gguftool.api.edit import _value
+from gguftool.containers.gguf_settings import _value
 from tests import ggufs
 from tests.ggufs import Kind
 from tests.test_gguf import EVERY_KIND

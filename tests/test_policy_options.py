@@ -145,7 +145,7 @@ def test_like_needs_a_policy_for_what_the_other_file_lacks(tmp_path):
 def test_a_model_without_llama_names_is_quantized_by_shape():
     shapes = {
         "blocks.0.to_q": (8, 256),
-        "pos_embed": (1, 8, 256),
+        "context_embed": (1, 8, 256),
         "proj.weight": (8, 96),
         "conv.weight": (8, 4, 1, 3, 3),
     }
@@ -246,7 +246,7 @@ def test_an_override_keeps_its_keys_width_and_beats_our_own_labels():
     assert metadata["general.file_type"].data == 7
     for text, message in [
         ("a=1", "KEY=TYPE:VALUE"),
-        ("a=int:1.5", "whole number"),
+        ("a=int:1.5", "not a valid u32"),
         ("a=int:4294967296", "does not fit"),
     ]:
         refused(message, override_kv=text)

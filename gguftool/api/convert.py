@@ -33,6 +33,7 @@ def convert(
     dry_run: bool = False,
     force: bool = False,
     threads: int | None = None,
+    scheduler: str | None = None,
     progress: Progress | None = None,
     **options: Any,
 ) -> Report:
@@ -42,7 +43,7 @@ def convert(
     A `layout` (compressed-tensors, modelopt or openvino) keeps quantized weights packed in safetensors.
     Without either `output` or `layout`, a checkpoint becomes a GGUF beside it, and a GGUF a folder.
     """
-    settings, executor = PolicyOptions(**options), Executor(threads, progress)
+    settings, executor = PolicyOptions(**options), Executor(threads, progress, scheduler)
     search = lookup("effort", effort, {level.value: level for level in Effort})
     chosen = find_policy(policy, settings) if policy or settings != PolicyOptions() else None
     target = target_of(output, layout, raw=raw, pre_tokenizer=pre_tokenizer)

@@ -5,11 +5,12 @@ from __future__ import annotations
 import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
+from difflib import get_close_matches
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal, TypeAlias
 
-from gguftool import arch, formats
+from gguftool import formats
 from gguftool.api.fitting import survives
 from gguftool.api.source import PathLike
 from gguftool.api.writing import Container, as_gguf
@@ -44,6 +45,12 @@ def output_kind(path: Path) -> OutputKind:
     suffix = path.suffix.lower()
     if suffix in _OTHER_FORMATS:
         raise GGUFToolError(f"{path}: gguftool writes NAME.gguf, NAME.safetensors or a folder, not {suffix} files")
+    if (
+        not path.is_dir()
+        and (meant := get_close_matches(suffix, (".gguf", ".safetensors"), 1, 0.75))
+        and meant != [suffix]
+    ):
+        raise GGUFToolError(f"{path} would be a folder. Did you mean {meant[0]}? If not, make the folder first")
     return "gguf" if suffix == ".gguf" else "safetensors" if suffix == ".safetensors" else "folder"
 
 
@@ -112,10 +119,14 @@ def named_for(
     model, notes = _without_cache_scales(model)
     with about(model.sources[0].parent if model.files else model.sources[0]):
         if kind == "gguf" and model.naming == "checkpoint":
-            named = _carried_to_gguf(model) if raw else arch.to_gguf(model, pre_tokenizer)
+            from gguftool.arch.mapping import to_gguf
+
+            named = _carried_to_gguf(model) if raw else to_gguf(model, pre_tokenizer)
             return Conversion(labelled(named.model, named.model.tensors), notes + named.notes)
         if kind == "folder" and model.naming == "gguf" and not raw:
-            return arch.to_checkpoint(model, pre_tokenizer, packed)
+            from gguftool.arch.mapping import to_checkpoint
+
+            return to_checkpoint(model, pre_tokenizer, packed)
     if pre_tokenizer and not packed:
         raise GGUFToolError("--pre-tokenizer applies only between a checkpoint and GGUF. In a GGUF, `edit` can set it")
     return Conversion(model, notes)
@@ -135,7 +146,9 @@ def check_before_download(source: PathLike) -> None:
     if hub.is_remote(source) and isinstance(remote := hub.resolve(str(source)), hub.Remote):
         with about(source):
             if files := remote.config_file():
-                arch.architecture_of(Model({}, files=files, naming="checkpoint"))
+                from gguftool.arch.mapping import architecture_of
+
+                architecture_of(Model({}, files=files, naming="checkpoint"))
 
 
 def _carried_to_gguf(model: Model) -> Conversion:

@@ -90,7 +90,7 @@ def _exact_gaps(first: Tensor, second: Tensor, lo: int, hi: int) -> NDArray[np.f
         gaps = np.abs(np.subtract(ours, theirs, dtype=np.float64))
     # Doubles cannot tell all 64-bit integers apart, but those that differ are at least 1 apart.
     gaps = np.maximum(gaps, ours != theirs) if a.kind == b.kind == "integer" else gaps
-    return gaps[np.isfinite(gaps)]
+    return np.extract(np.isfinite(gaps), gaps)
 
 
 def _percentile(bins: NDArray[np.int64], share: float) -> float:

@@ -1,9 +1,10 @@
-"""Find the tensors and keys that a user names."""
+"""Find the tensors that a user names."""
 
 from collections.abc import Collection, Sequence
 from fnmatch import fnmatchcase
 
 from gguftool.errors import GGUFToolError
+from gguftool.phrases import suggestion
 
 
 def matching_tensors(names: Collection[str], patterns: Sequence[str]) -> list[str]:
@@ -15,10 +16,3 @@ def matching_tensors(names: Collection[str], patterns: Sequence[str]) -> list[st
             raise GGUFToolError(f"no tensor is named {pattern}{suggestion(pattern, names)}")
         wanted.update(matched)
     return [name for name in names if name in wanted or not patterns]
-
-
-def suggestion(name: str, names: Collection[str]) -> str:
-    """The end of a message about a name that is not among them."""
-    from difflib import get_close_matches
-
-    return "".join(f". Did you mean {nearest}?" for nearest in get_close_matches(name, list(names), n=1))

@@ -4,17 +4,15 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from gguftool.api.destination import default_output, target_of
+from gguftool.api.destination import check_before_download, default_output, target_of
 from gguftool.api.pipeline import Route
 from gguftool.api.quantizing import Job
 from gguftool.api.source import PathLike, is_gguf, open_model
 from gguftool.api.writing import Container, Report, as_gguf
-from gguftool.containers.checkpoint_read import CONFIG
 from gguftool.containers.gguf_read import read_shards
 from gguftool.containers.gguf_records import stored_form
 from gguftool.containers.gguf_write import grouped_files
@@ -31,6 +29,8 @@ def requant(
     output: PathLike | None = None,
     *,
     layout: str | None = None,
+    raw: bool = False,
+    pre_tokenizer: str | None = None,
     effort: str = Effort.NORMAL,
     split_max_size: int | str | None = None,
     keep_split: bool = False,
@@ -39,6 +39,7 @@ def requant(
     dry_run: bool = False,
     force: bool = False,
     threads: int | None = None,
+    scheduler: str | None = None,
     progress: Progress | None = None,
     **options: Any,
 ) -> list[Report]:
@@ -47,13 +48,13 @@ def requant(
     `options` are the fields of `gguftool.policies.PolicyOptions`, such as `imatrix` and `tensor_type`.
     With several policies, each one's name is added to `output`: `m.gguf` gives `m-q4_k_m.gguf` and `m-q8_0.gguf`.
     """
-    settings, executor = PolicyOptions(**options), Executor(threads, progress)
+    settings, executor = PolicyOptions(**options), Executor(threads, progress, scheduler)
     search = lookup("effort", effort, {level.value: level for level in Effort})
     names = [policy] if isinstance(policy, str | os.PathLike) else policy or []
     policies = [find_policy(name, settings) for name in names] or [find_policy(None, settings)]
     if keep_split and split_max_size is not None:
         raise GGUFToolError("--keep-split and --split-max-size cannot be used together")
-    target = target_of(output, layout)
+    target = target_of(output, layout, raw=raw, pre_tokenizer=pre_tokenizer)
     if target.kind != "gguf" and not target.layout:
         raise GGUFToolError(f"{output}: the output's name must end in .gguf, unless --layout says how to pack it")
     if keep_split and target.layout:
@@ -65,9 +66,9 @@ def requant(
         ending = "" if target.kind == "folder" else f".{target.kind}"
         paths = [default_output(output, f"-{p.name}{ending}") for p in policies] if policies[1:] else [Path(output)]
 
+    if not raw:
+        check_before_download(source)
     model = open_model(source)
-    # Without a config there is no architecture to map, so the tensors keep their names.
-    target = replace(target, raw=model.naming == "checkpoint" and CONFIG not in model.files)
     route = Route(model, target)
     if keep_split:
         container = _same_shards(model, route.plan(policies[0], settings).model)

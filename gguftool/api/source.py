@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TypeAlias
@@ -46,7 +47,11 @@ def locate(source: PathLike) -> Path:
     """The local file or folder that an input names. An hf:// address is downloaded into huggingface_hub's cache."""
     if str(source).lower().startswith(("http://", "https://")):
         raise GGUFToolError(f"{source}: download it first or, if it is on the Hub, name it hf://owner/repo[/file]")
-    return hub.download(str(source)) if hub.is_remote(source) else Path(source)
+    if hub.is_remote(source):
+        return hub.download(str(source))
+    if re.fullmatch(r"\w[\w.-]*/[\w.-]+", str(source)) and not Path(source).parent.exists():
+        raise GGUFToolError(f"{source}: No such file or directory. For a model on the Hub, write hf://{source}")
+    return Path(source)
 
 
 def is_gguf(path: Path) -> bool:
@@ -76,7 +81,7 @@ def _remote_headers(remote: hub.Remote) -> Headers:
             stream.seek(0)
             if kind == "gguf":
                 header = parse_header(stream, size)
-                headers.gguf.append(Shard(file, header, gguf_read._tensors(file, header)))
+                headers.gguf.append(Shard(file, header, gguf_read.tensors_of(file, header)))
             else:
                 headers.safetensors.append(parse_safetensors(file, stream))
     return headers

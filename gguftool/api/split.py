@@ -9,7 +9,7 @@ from gguftool.api.source import PathLike
 from gguftool.api.verbatim import open_gguf
 from gguftool.containers.gguf_shards import whole_path
 from gguftool.containers.gguf_write import gguf_files, shard_files
-from gguftool.containers.output import OutputFile, check_destinations, write_files
+from gguftool.containers.output import OutputFile, check_destinations, removals, write_files
 from gguftool.containers.sizes import size_in_bytes
 from gguftool.core import Model
 from gguftool.errors import GGUFToolError
@@ -100,5 +100,5 @@ def write_copy(
         for file in files
         if max_size and file.size > max_size
     ]
-    notes += [f"{path.name}, of an earlier output, is removed." for path in files[0].supersedes]
+    notes += removals(files)
     return Written([WrittenFile(file.path, file.size, len(file.placements)) for file in files], dry_run, notes)

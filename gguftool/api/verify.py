@@ -69,7 +69,7 @@ def verify(
     except OSError as error:
         return Verification(False, Status.UNREADABLE_MANIFEST, [], [], [f"{manifest}: {error.strerror}"])
     if not lines:
-        cause = f"{manifest} has no line like `sha256  DIGEST  FILE`. A manifest is UTF-8 text, not UTF-16"
+        cause = f"{manifest} has no line like `sha256  DIGEST  FILE`. If it is UTF-16, save it as UTF-8"
         return Verification(False, Status.NO_KNOWN_HASH, [], [], [cause])
     held = sorted({algorithm for algorithm, _, _ in lines}, key=_STRONGEST_FIRST.index)
 

@@ -14,7 +14,7 @@ import numpy as np
 from gguftool.api.readback import mismatches
 from gguftool.containers.gguf_records import stored_form
 from gguftool.containers.gguf_write import gguf_files
-from gguftool.containers.output import OutputFile, check_destinations, write_files
+from gguftool.containers.output import OutputFile, check_destinations, removals, write_files
 from gguftool.containers.packed.parts import Piece
 from gguftool.core import LOSS, Codec, Effort, Model, Parts, Plan, Shape, Step, Tensor
 from gguftool.errors import GGUFToolError, about
@@ -148,7 +148,7 @@ def write_plans(
         errors = {p.tensor.weight if isinstance(p.tensor, Piece) else p.name: measured[p] for p in placements}
         rows = [_tensor_report(plan, name, None if dry_run else errors.get(name, 0.0)) for name in plan.model.tensors]
         size, paths = sum(file.size for file in layout), [file.path for file in layout]
-        report = Report(paths, dry_run, size, Totals.of(rows), list(plan.notes), rows)
+        report = Report(paths, dry_run, size, Totals.of(rows), [*plan.notes, *removals(layout)], rows)
         if verify and not dry_run:
             written = path if path.is_dir() else paths[0]
             report = replace(report, mismatches=mismatches(plan.model, written, errors, executor))

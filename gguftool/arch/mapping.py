@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from gguftool import views
-from gguftool.arch import rope
+from gguftool.arch import Conversion, rope
 from gguftool.arch.families import ARCHITECTURES
 from gguftool.arch.pooling import pooling_files, pooling_metadata
 from gguftool.arch.rearrange import cast
@@ -19,7 +19,7 @@ from gguftool.arch.table import Architecture, Row
 from gguftool.arch.tokenizer.reading import read_vocabulary
 from gguftool.arch.tokenizer.vocabulary import Vocabulary
 from gguftool.arch.tokenizer.writing import special_id_settings, tokenizer_files
-from gguftool.containers.checkpoint_read import CONFIG, side_json, some_of
+from gguftool.containers.checkpoint_read import CONFIG, side_json
 from gguftool.containers.json_text import json_bytes
 from gguftool.containers.packed import stated_method
 from gguftool.containers.packed.nvfp4 import INPUT_SCALE, RECIPROCALS_KEY
@@ -28,21 +28,13 @@ from gguftool.core import Model, Shape, Tensor
 from gguftool.errors import GGUFToolError, about
 from gguftool.formats.plain import BF16, F16, F32, Plain
 from gguftool.metadata import Value, ValueType
+from gguftool.phrases import some_of
 from gguftool.run import Executor
 
 _RAW = "--raw carries the tensors across under their own names"
 _EMBEDDING, _HEAD = "token_embd.weight", "output.weight"
 # Matrices that ggml adds or routes with, which it does only in F32.
 _F32_MATRICES = re.compile(r".*\.bias|position_embd\.weight|token_types\.weight|.*\.ffn_gate_inp(_shexp)?\.weight")
-
-
-@dataclass(frozen=True)
-class Conversion:
-    model: Model
-    notes: tuple[str, ...] = ()
-    """What was left out, and where the other runtime will differ."""
-    origins: Mapping[str, tuple[str, int]] = field(default_factory=dict)
-    """For a checkpoint's tensor, the GGUF's that it comes from, and which of that one's matrices it is."""
 
 
 def to_gguf(model: Model, pre_tokenizer: str | None = None) -> Conversion:

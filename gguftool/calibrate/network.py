@@ -17,8 +17,9 @@ from torch import nn
 from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.pytorch_utils import Conv1D
 
-from gguftool import arch, views
+from gguftool import views
 from gguftool.arch.families import ARCHITECTURES
+from gguftool.arch.mapping import to_checkpoint
 from gguftool.arch.table import Row
 from gguftool.arch.tokenizer.vocabulary import TokenType
 from gguftool.containers.checkpoint_read import CONFIG
@@ -55,7 +56,7 @@ def batches(tokens: torch.Tensor) -> Sequence[torch.Tensor]:
 class Network:
     def __init__(self, model: Model, device: torch.device) -> None:
         self.model, self.device = model, device
-        checkpoint = arch.to_checkpoint(model).model
+        checkpoint = to_checkpoint(model).model
         self.files = checkpoint.files
         settings = json.loads(bytes(self.files[CONFIG]))
         architecture = next(known for known in ARCHITECTURES if known.model_type == settings["model_type"])

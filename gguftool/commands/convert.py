@@ -4,14 +4,15 @@ import typer
 
 import gguftool
 from gguftool.commands.conversion_options import Layout, Lossless, PreTokenizer, Raw, ShardSize, Verify
-from gguftool.commands.options import DryRun, Force, Input, Json, Output, Quiet, Threads
+from gguftool.commands.options import DryRun, Force, Input, Json, Output, Quiet, Scheduler, Threads
 from gguftool.commands.policy_options import EffortOption, with_policy_options
 from gguftool.commands.report import show_reports
 from gguftool.commands.terminal import progress_bar
 from gguftool.core import Effort
+from gguftool.errors import GGUFToolError
 
 Policy = Annotated[
-    str | None,
+    list[str] | None,
     typer.Option("--policy", "-p", metavar="NAME", help="Quantize on the way: see `gguftool policies`."),
 ]
 
@@ -31,6 +32,7 @@ def convert(
     dry_run: DryRun = False,
     force: Force = False,
     threads: Threads = None,
+    scheduler: Scheduler = None,
     as_json: Json = False,
     quiet: Quiet = False,
     **options: Any,
@@ -49,9 +51,11 @@ def convert(
       gguftool convert model-q4_sym128.gguf --layout compressed-tensors -o folder/
       gguftool convert unet.safetensors --raw --policy q8_0
     """
-    options |= {"policy": policy, "raw": raw, "pre_tokenizer": pre_tokenizer, "effort": effort}
-    options |= {"layout": layout, "lossless": lossless, "verify": verify}
+    if policy and len(policy) > 1:
+        raise GGUFToolError("convert takes one policy. `gguftool requant` takes the same inputs, and several")
+    options |= {"policy": policy[0] if policy else None, "raw": raw, "pre_tokenizer": pre_tokenizer, "effort": effort}
+    options |= {"layout": layout, "lossless": lossless, "verify": verify, "scheduler": scheduler}
     options |= {"split_max_size": split_max_size, "dry_run": dry_run, "force": force, "threads": threads}
     with progress_bar("convert", quiet) as progress:
-        report = gguftool.convert(source, output, progress=progress, **options)  # type: ignore[operator]
-    show_reports([report], as_json=as_json, quiet=quiet, per_tensor=dry_run or policy is not None or layout is not None)
+        report = gguftool.convert(source, output, progress=progress, **options)
+    show_reports([report], as_json=as_json, quiet=quiet, per_tensor=dry_run or bool(policy or layout))

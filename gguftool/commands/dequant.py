@@ -37,7 +37,7 @@ def dequant(
       gguftool dequant model.gguf --tensor "blk.0.attn_*" -o attention.safetensors
     """
     with progress_bar("dequant", quiet) as progress:
-        report = gguftool.dequant(  # type: ignore[operator]
+        report = gguftool.dequant(
             source,
             output,
             dtype=dtype,

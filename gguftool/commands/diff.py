@@ -7,8 +7,9 @@ import typer
 
 import gguftool
 from gguftool.commands.options import Json, Quiet, Threads
-from gguftool.commands.terminal import bar, counted, percent, progress_bar, shape_text, show, show_json, show_table
+from gguftool.commands.terminal import bar, percent, progress_bar, shape_text, show, show_json, show_table
 from gguftool.commands.values import show_changes
+from gguftool.phrases import count_of
 
 if TYPE_CHECKING:
     from gguftool.api.diff import Diff, TensorDiff
@@ -94,7 +95,7 @@ def _row(tensor: TensorDiff) -> list[str]:
 
 def _verdict(result: Diff) -> str:
     if result.same:
-        return f"The models are the same: {counted(result.identical_tensors, 'tensor')} and the metadata."
+        return f"The models are the same: {count_of(result.identical_tensors, 'tensor')} and the metadata."
     unpaired = len(result.only_in_first) + len(result.only_in_second)
     counts = (
         f"{len(result.tensors):,} changed, {result.identical_tensors:,} identical"
@@ -103,5 +104,5 @@ def _verdict(result: Diff) -> str:
     if result.max_error is None:
         return f"The models differ. Tensors: {counts}. Metadata keys: {len(result.metadata):,} changed."
     beyond = unpaired + sum(tensor.error is None or tensor.error > result.max_error for tensor in result.tensors)
-    outcome = "Passed: no tensor is" if result.ok else f"Failed: {counted(beyond, 'tensor')} unpaired or"
+    outcome = "Passed: no tensor is" if result.ok else f"Failed: {count_of(beyond, 'tensor')} unpaired or"
     return f"{outcome} further apart than {result.max_error:g}. Tensors: {counts}."

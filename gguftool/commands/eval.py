@@ -4,8 +4,9 @@ import typer
 
 import gguftool
 from gguftool.commands.options import Json, Quiet, Threads
-from gguftool.commands.terminal import counted, progress_bar, say, show_json, show_table
+from gguftool.commands.terminal import progress_bar, say, show_json, show_table
 from gguftool.commands.text_options import Chunks, Context, Text, TorchDevice
+from gguftool.phrases import count_of
 
 
 def eval(
@@ -33,7 +34,7 @@ def eval(
       gguftool eval model.gguf model-q4_k_m.gguf --text held-out.txt --max-kld 0.05
     """
     with progress_bar("eval", quiet) as progress:
-        result = gguftool.eval(  # type: ignore[operator]
+        result = gguftool.eval(
             original,
             quantized,
             text,
@@ -53,7 +54,7 @@ def eval(
             "  99th percentile": f"{result.kld_99:.6f}",
             "same top token": f"{result.top_token_agreement:.2%}",
             "perplexity": f"{result.perplexity:.4f} (original: {result.original_perplexity:.4f})",
-            "scored": f"{counted(result.tokens, 'token')} in {counted(result.chunks, 'chunk')} of {result.context}",
+            "scored": f"{count_of(result.tokens, 'token')} in {count_of(result.chunks, 'chunk')} of {result.context}",
         }
         show_table(("", ""), rows.items())
     if not result.passed:

@@ -4,8 +4,9 @@ import typer
 
 import gguftool
 from gguftool.commands.options import Force, Input, Json, Output, Quiet, Threads
-from gguftool.commands.terminal import counted, progress_bar, show, show_json
+from gguftool.commands.terminal import progress_bar, show, show_json
 from gguftool.commands.text_options import Chunks, Context, Text, TorchDevice
+from gguftool.phrases import count_of
 
 ProcessOutput = Annotated[
     bool, typer.Option("--process-output", help="Add an entry for the output layer, or a tied embedding.")
@@ -34,7 +35,7 @@ def imatrix(
       gguftool imatrix model.gguf --text calibration.txt --chunks 64
     """
     with progress_bar("imatrix", quiet) as progress:
-        report = gguftool.imatrix(  # type: ignore[operator]
+        report = gguftool.imatrix(
             source,
             text,
             output,
@@ -51,5 +52,5 @@ def imatrix(
     elif not quiet:
         for note in report.notes:
             show(note, style="yellow")
-        measured = f"{counted(report.entries, 'tensor')}, from {counted(report.chunks, 'chunk')} of {report.context}"
+        measured = f"{count_of(report.entries, 'tensor')}, from {count_of(report.chunks, 'chunk')} of {report.context}"
         show(f"Wrote {report.file} ({measured} tokens)", style="bold")

@@ -7,19 +7,10 @@ import typer
 
 import gguftool
 from gguftool.commands.options import Input, Json, Quiet, Threads
-from gguftool.commands.terminal import (
-    bar,
-    byte_size,
-    counted,
-    percent,
-    progress_bar,
-    shape_text,
-    show,
-    show_json,
-    show_table,
-)
+from gguftool.commands.terminal import bar, byte_size, percent, progress_bar, shape_text, show, show_json, show_table
 from gguftool.commands.values import type_text, value_text
 from gguftool.errors import GGUFToolError
+from gguftool.phrases import count_of
 
 if TYPE_CHECKING:
     from gguftool.api.check import CheckResult
@@ -102,7 +93,7 @@ def _show_summary(model: Inspection) -> None:
         "file": f"{model.files[0].name} ({', '.join(filter(None, traits))})",
         "name": model.name,
         "architecture": (model.architecture or "not stated") + f" ({sizes})" * bool(sizes),
-        "parameters": f"{model.parameters:,} in {counted(sum(share.tensors for share in model.types), 'tensor')}",
+        "parameters": f"{model.parameters:,} in {count_of(sum(share.tensors for share in model.types), 'tensor')}",
         "size": f"{byte_size(model.file_bytes)}, {model.bits_per_weight:.2f} bits per weight{packed}",
         "tokenizer": _tokenizer_text(model.tokenizer) if model.tokenizer else "none",
     }
@@ -134,8 +125,8 @@ def _tokenizer_text(tokenizer: TokenizerInfo) -> str:
     facts = [
         tokenizer.model,
         f"pre-tokenizer {tokenizer.pre}" if tokenizer.pre else None,
-        counted(tokenizer.tokens, "token") if tokenizer.tokens else None,
-        counted(tokenizer.merges, "merge") if tokenizer.merges else None,
+        count_of(tokenizer.tokens, "token") if tokenizer.tokens else None,
+        count_of(tokenizer.merges, "merge") if tokenizer.merges else None,
         "chat template" if tokenizer.chat_template else None,
     ]
     return ", ".join(filter(None, facts))
@@ -208,4 +199,4 @@ def _show_check(checked: CheckResult, per_tensor: bool) -> None:
         show(subject + message, style="red")
     for note in checked.notes:
         show(note, style="yellow")
-    show("No findings." if checked.ok else f"{counted(len(checked.findings), 'finding')}.", style="bold")
+    show("No findings." if checked.ok else f"{count_of(len(checked.findings), 'finding')}.", style="bold")

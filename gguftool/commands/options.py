@@ -5,6 +5,14 @@ from typing import Annotated
 
 import typer
 
+
+def _output_path(text: str) -> Path:
+    """An unset shell variable must not stand for the current folder."""
+    if text.strip() in ("", "-"):
+        raise typer.BadParameter("give a file or folder name; models are not written to stdout")
+    return Path(text)
+
+
 Input = Annotated[
     str,
     typer.Argument(
@@ -12,12 +20,21 @@ Input = Annotated[
         help="A GGUF file (any shard), a safetensors file, a checkpoint folder, or hf://owner/repo[/file][@revision].",
     ),
 ]
-Output = Annotated[Path | None, typer.Option("--output", "-o", help="Where to write. Default: beside the input.")]
+Output = Annotated[
+    Path | None,
+    typer.Option(
+        "--output", "-o", metavar="PATH", parser=_output_path, help="Where to write. Default: beside the input."
+    ),
+]
 Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
-Quiet = Annotated[bool, typer.Option("--quiet", "-q", help="Show no progress and no report.")]
+Quiet = Annotated[bool, typer.Option("--quiet", "-q", help="Show no progress, and no report on what was done.")]
 Threads = Annotated[int | None, typer.Option(min=1, help="Worker threads. Default: the cores this process may use.")]
 DryRun = Annotated[bool, typer.Option("--dry-run", help="Show what would be written, and write nothing.")]
 Force = Annotated[bool, typer.Option("--force", "-f", help="Replace an existing output.")]
+Scheduler = Annotated[
+    str | None,
+    typer.Option(metavar="ADDRESS", help="Encode on a Dask cluster that sees the input. Needs gguftool[cluster]."),
+]
 SplitMaxSize = Annotated[
     str | None, typer.Option(metavar="SIZE", help="Write GGUF shards of at most this size, such as 500M or 4GiB.")
 ]

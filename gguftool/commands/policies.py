@@ -12,7 +12,7 @@ def policies(as_json: Json = False) -> None:
     Example:
       gguftool policies
     """
-    listed = gguftool.list_policies()  # type: ignore[operator]
+    listed = gguftool.list_policies()
     if as_json:
         show_json(listed)
         return

@@ -1,4 +1,4 @@
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -45,10 +45,8 @@ def repack_nvfp4(
       gguftool repack-nvfp4 folder/ -o modelopt/ --layout modelopt
       gguftool repack-nvfp4 modelopt/ -o model.gguf
     """
-    names = {"layout": layout, "keep_codes": keep_codes, "raw": raw, "pre_tokenizer": pre_tokenizer}
-    writing = {"split_max_size": split_max_size, "lossless": lossless, "verify": verify, "dry_run": dry_run}
+    options: dict[str, Any] = {"layout": layout, "keep_codes": keep_codes, "raw": raw, "pre_tokenizer": pre_tokenizer}
+    options |= {"split_max_size": split_max_size, "lossless": lossless, "verify": verify, "dry_run": dry_run}
     with progress_bar("repack-nvfp4", quiet) as progress:
-        report = gguftool.repack_nvfp4(  # type: ignore[operator]
-            source, output, **names, **writing, force=force, threads=threads, progress=progress
-        )
+        report = gguftool.repack_nvfp4(source, output, **options, force=force, threads=threads, progress=progress)
     show_reports([report], as_json=as_json, quiet=quiet, per_tensor=dry_run)

@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING
 
 import typer
 
-from gguftool.commands.terminal import byte_size, counted, percent, say, shape_text, show, show_json, show_table
+from gguftool.commands.terminal import byte_size, percent, say, shape_text, show, show_json, show_table
+from gguftool.phrases import count_of
 
 if TYPE_CHECKING:
     from gguftool.api.writing import Report, TensorReport
@@ -32,7 +33,7 @@ def show_reports(reports: Sequence[Report], *, as_json: bool, quiet: bool, per_t
             _show_summary(report)
     failed = [(report.files[0], report.mismatches) for report in reports if report.mismatches]
     for path, names in failed:
-        say(f"error: {path} does not decode as the input does in {counted(len(names), 'tensor')}, such as {names[0]}")
+        say(f"error: {path} does not decode as the input does in {count_of(len(names), 'tensor')}, such as {names[0]}")
     if failed:
         raise typer.Exit(1)
 

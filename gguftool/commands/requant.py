@@ -3,17 +3,19 @@ from typing import Annotated, Any
 import typer
 
 import gguftool
-from gguftool.commands.conversion_options import Layout, Lossless, Verify
-from gguftool.commands.options import DryRun, Force, Input, Json, Output, Quiet, SplitMaxSize, Threads
+from gguftool.commands.conversion_options import Layout, Lossless, PreTokenizer, Raw, Verify
+from gguftool.commands.options import DryRun, Force, Input, Json, Output, Quiet, Scheduler, SplitMaxSize, Threads
 from gguftool.commands.policy_options import EffortOption, with_policy_options
 from gguftool.commands.report import show_reports
 from gguftool.commands.terminal import progress_bar
 from gguftool.core import Effort
+from gguftool.errors import GGUFToolError
 
 
 @with_policy_options
 def requant(
     source: Input,
+    stray: Annotated[list[str] | None, typer.Argument(hidden=True, metavar="")] = None,
     policy: Annotated[
         list[str] | None,
         typer.Option(
@@ -22,6 +24,8 @@ def requant(
     ] = None,
     output: Output = None,
     layout: Layout = None,
+    raw: Raw = False,
+    pre_tokenizer: PreTokenizer = None,
     effort: EffortOption = Effort.NORMAL,
     split_max_size: SplitMaxSize = None,
     keep_split: Annotated[bool, typer.Option("--keep-split", help="Write the same shards as the input has.")] = False,
@@ -30,6 +34,7 @@ def requant(
     dry_run: DryRun = False,
     force: Force = False,
     threads: Threads = None,
+    scheduler: Scheduler = None,
     as_json: Json = False,
     quiet: Quiet = False,
     **options: Any,
@@ -46,12 +51,16 @@ def requant(
       gguftool requant model.gguf --policy q4_sym128 --layout compressed-tensors -o folder/
       gguftool requant model.gguf --policy q4_k_m --tensor-type attn_v=q8_0 --dry-run
     """
+    if stray:  # llama-quantize's order of arguments
+        raise GGUFToolError(f"unexpected {stray[-1]}. Write it as: gguftool requant INPUT --policy NAME -o OUTPUT")
     with progress_bar("requant", quiet) as progress:
-        reports = gguftool.requant(  # type: ignore[operator]
+        reports = gguftool.requant(
             source,
             policy,
             output,
             layout=layout,
+            raw=raw,
+            pre_tokenizer=pre_tokenizer,
             effort=effort,
             split_max_size=split_max_size,
             keep_split=keep_split,
@@ -60,6 +69,7 @@ def requant(
             dry_run=dry_run,
             force=force,
             threads=threads,
+            scheduler=scheduler,
             progress=progress,
             **options,
         )

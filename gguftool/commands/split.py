@@ -6,7 +6,8 @@ import typer
 
 import gguftool
 from gguftool.commands.options import DryRun, Force, Json, Output, Quiet, SplitMaxSize, Threads
-from gguftool.commands.terminal import byte_size, counted, progress_bar, show, show_json
+from gguftool.commands.terminal import byte_size, progress_bar, show, show_json
+from gguftool.phrases import count_of
 
 if TYPE_CHECKING:
     from gguftool.api.split import Written
@@ -82,6 +83,6 @@ def show_written(written: Written, json: bool, quiet: bool) -> None:
     elif not quiet:
         verb = "Would write" if written.dry_run else "Wrote"
         for file in written.files:
-            show(f"{verb} {file.path}: {byte_size(file.bytes)}, {counted(file.tensors, 'tensor')}")
+            show(f"{verb} {file.path}: {byte_size(file.bytes)}, {count_of(file.tensors, 'tensor')}")
         for note in written.notes:
             show(note)

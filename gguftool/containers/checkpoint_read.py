@@ -14,6 +14,7 @@ from gguftool.containers.json_text import parse_json, parse_object
 from gguftool.containers.safetensors_read import SafetensorsFile, read_safetensors
 from gguftool.core import Model, Tensor
 from gguftool.errors import GGUFToolError, about
+from gguftool.phrases import some_of
 
 CONFIG = "config.json"
 WEIGHTS = "model.safetensors"
@@ -98,10 +99,6 @@ def _numbered_shards(shard: re.Match[str]) -> list[str]:
     if int(shard["number"]) not in numbers:
         raise GGUFToolError(f"{shard[0]} is a shard, but the {INDEX_SUFFIX} file that lists the others is missing")
     return [f"{shard['stem']}-{number:05}-of-{shard['count']}.safetensors" for number in numbers]
-
-
-def some_of(names: Sequence[str], limit: int = 4) -> str:
-    return ", ".join(names[:limit]) + (f" and {len(names) - limit:,} more" if len(names) > limit else "")
 
 
 def local_members(path: Path) -> tuple[Path, Members]:

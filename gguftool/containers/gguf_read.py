@@ -55,10 +55,10 @@ def read_shard(path: Path) -> Shard:
     file = InputFile.at(path)
     with about(path), path.open("rb") as stream:
         header = parse_header(stream, file.size)
-        return Shard(file, header, _tensors(file, header))
+        return Shard(file, header, tensors_of(file, header))
 
 
-def _tensors(file: InputFile, header: Header) -> dict[str, Tensor]:
+def tensors_of(file: InputFile, header: Header) -> dict[str, Tensor]:
     starts = sorted(entry.offset for entry in header.entries)
     tensors = {}
     for entry in header.entries:

@@ -60,7 +60,13 @@ def check_destinations(files: Sequence[OutputFile], sources: Collection[Path], f
         if not resolved.is_file():
             raise GGUFToolError(f"{path} exists and is not a regular file")
         if not force:
-            raise GGUFToolError(f"{path} exists. Use --force to replace it")
+            fate = "replace it" if any(path == file.path for file in files) else "remove it with the earlier output"
+            raise GGUFToolError(f"{path} exists. Use --force to {fate}")
+
+
+def removals(files: Sequence[OutputFile]) -> list[str]:
+    """Notes on the files that go without being replaced."""
+    return [f"{path.name}, of an earlier output, is removed." for file in files for path in file.supersedes]
 
 
 def write_files(files: Sequence[OutputFile], executor: Executor) -> dict[Placement, float]:

@@ -19,6 +19,9 @@ from gguftool.formats.scalar import ScalarBlocks, ScalarCodec
 
 CODES, SCALES, ZEROS = "codes", "scales", "zeros"
 
+# The search holds 16 whole groups and their importance: 128 bytes for each column of a row-wide one.
+_WIDEST_GROUP = 1 << 17
+
 _SEARCHES = {
     (4, False): Search(7, 0.49, 2.8),
     (4, True): Search(12, 0.2, 2.4),
@@ -51,6 +54,9 @@ class Grid(ScalarCodec):
         weights = math.prod(shape)
         groups = weights // (self.group or shape[-1] or 1)
         return weights * self.bits // 8 + 2 * groups + (-(-groups * self.bits // 8) if self.zero_point else 0)
+
+    def fits(self, columns: int) -> bool:
+        return super().fits(columns) and (self.group or columns) <= _WIDEST_GROUP
 
     def rows_of(self, shape: Shape) -> tuple[int, int]:
         return super().rows_of(shape) if self.group else (math.prod(shape[:-1]), shape[-1])
@@ -143,6 +149,9 @@ class CarriedGrid(ScalarCodec, BlockCodec):
         super().__init__(grid.name, carrier.ggml_id, carrier.block, carrier.layout, carrier.activation)
         self.grid, self.carrier, self.quantizer = grid, carrier, grid.quantizer
         self.block, self.block_bytes = grid.block, carrier.nbytes((grid.block,))
+
+    def fits(self, columns: int) -> bool:
+        return self.grid.fits(columns)
 
     def packed_nbytes(self, shape: Shape) -> int:
         return self.grid.nbytes(shape)

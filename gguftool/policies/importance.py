@@ -26,7 +26,7 @@ _WEIGHTS_AT_ONCE = 1 << 18
 # A guess may be wrong, so it is flattened until its groups lie this close to even weights, by mean cosine.
 # At 0.88 every type's unweighted squared error stays below ggml's; 0.8 would gain 2% more and lose that margin.
 _LEAST_COSINE = 0.88
-_FLOORS = 2.0 ** np.arange(-4, 24, 0.5)
+_FLOORS = np.sqrt(np.ldexp(1.0, np.arange(-8, 48)))
 _GROUP = 32
 
 
@@ -49,7 +49,7 @@ def with_guessed_importance(model: Model, steps: Mapping[str, Step]) -> dict[str
             loudness = np.ones_like(own)
             if norm:
                 loudness = _squares(model, f"{norm}.weight") * stream_energy() + _squares(model, f"{norm}.bias")
-            return _flattened(loudness / np.maximum(own, 1 / 16))
+            return _flattened(loudness / own.clip(min=np.float32(1 / 16)))
 
     guessed = dict(steps)
     for name, step in steps.items():
@@ -87,7 +87,8 @@ def _column_energy(tensor: Tensor, lo: int, hi: int) -> Floats:
     energy, step = np.zeros(tensor.width, np.float32), max(1, _WEIGHTS_AT_ONCE // tensor.width)
     for top in range(lo, hi, step):
         energy += np.square(tensor.values(top, min(top + step, hi))).sum(axis=0)
-    return energy / energy.mean()
+    energy /= energy.mean()
+    return energy
 
 
 def _flattened(raw: Floats) -> Floats:
@@ -98,5 +99,5 @@ def _flattened(raw: Floats) -> Floats:
     groups = (raw / np.float64(middle)).reshape(-1, _GROUP)
     means = groups.mean(axis=1) + _FLOORS[:, None]
     cosines = (means / np.sqrt(means * means + groups.var(axis=1))).mean(axis=1)
-    floor = _FLOORS[min(np.searchsorted(cosines, _LEAST_COSINE), len(_FLOORS) - 1)]
-    return (groups + floor).reshape(-1).astype(np.float32)
+    floor = _FLOORS[min(int(np.searchsorted(cosines, _LEAST_COSINE)), len(_FLOORS) - 1)]
+    return np.asarray(groups + floor, np.float32).reshape(-1)

@@ -24,6 +24,8 @@ def remarks(model: Model, steps: Mapping[str, Step], policy: Policy, options: Po
         )
     if unusable := sorted({step.codec.name for step in changed.values()} & {"q8_1", "q8_k"}):
         notes.append(f"llama.cpp uses {' and '.join(unusable)} for activations only, and cannot run such weights.")
+    if any(step.codec.name == "q2_0" for step in changed.values()):
+        notes.append("q2_0 needs a llama.cpp newer than b9222.")
     return notes
 
 

@@ -5,17 +5,20 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
+from gguftool.containers.gguf_settings import edited, usual_type
 from gguftool.core import Model
 from gguftool.errors import GGUFToolError, about, lookup
 from gguftool.metadata import STRUCT_CODES, Value, ValueType
 from gguftool.policies.tensors import LAYER, layer_of
 
-_KINDS = {"int": ValueType.U32, "float": ValueType.F32, "bool": ValueType.BOOL, "str": ValueType.STRING}
+_KINDS = {"int": "u32", "float": "f32", "bool": "bool", "str": "string"}
+# llama.cpp gives the last layer in each period another attention or rope, and knows that layer only by its number.
+_PERIODS = {"gemma2": 2, "gemma3": 6, "gemma3n": 5, "gpt-oss": 2, "smollm3": 4, "cohere2": 4, "llama4": 4}
 _INTEGERS = {kind for kind in ValueType if kind.name[0] in "UI"}
 
 
 def parse_overrides(texts: Sequence[str], model: Model) -> dict[str, Value]:
-    """Read each KEY=TYPE:VALUE. An integer keeps the width that its key has, since llama.cpp insists on it."""
+    """Read each KEY=TYPE:VALUE. A key whose type is known keeps it, since llama.cpp insists on that."""
     overrides = {}
     for text in texts:
         key, _, typed = text.partition("=")
@@ -24,26 +27,10 @@ def parse_overrides(texts: Sequence[str], model: Model) -> dict[str, Value]:
         with about(f"--override-kv {text}"):
             if not key or not colon:
                 raise GGUFToolError("write it as KEY=TYPE:VALUE, with the type int, float, bool or str")
-            if key.startswith("split."):
-                raise GGUFToolError("the split keys are set by the writer. Use --split-max-size or --keep-split")
-            overrides[key] = _value(lookup("type", kind_name, _KINDS), written, model.metadata.get(key))
+            kind = lookup("type", kind_name, _KINDS | ({"int": "i32"} if written.strip().startswith("-") else {}))
+            is_known = key in model.metadata or usual_type(key) is not None
+            overrides[key] = edited(model.metadata, [(key if is_known else f"{key}:{kind}", written)], [])[key]
     return overrides
-
-
-def _value(kind: ValueType, written: str, old: Value | None) -> Value:
-    if kind is ValueType.STRING:
-        return Value.of(kind, written)
-    if kind is ValueType.BOOL:
-        return Value.of(kind, lookup("bool", written, {"true": True, "false": False}))
-    try:
-        number = float(written) if kind is ValueType.F32 else int(written)
-    except ValueError:
-        raise GGUFToolError(f"{written!r} is not {'a' if kind is ValueType.F32 else 'a whole'} number") from None
-    if kind is ValueType.U32 and old and old.type in _INTEGERS:
-        kind = old.type
-    elif kind is ValueType.U32 and number < 0:
-        kind = ValueType.I32
-    return Value.of(kind, number)
 
 
 def prune(model: Model, layers: Sequence[int]) -> tuple[Model, dict[str, str]]:
@@ -60,6 +47,15 @@ def prune(model: Model, layers: Sequence[int]) -> tuple[Model, dict[str, str]]:
     def remaining(count: int) -> int:
         """How many of the first `count` layers stay."""
         return count - sum(layer < count for layer in set(layers))
+
+    period = model.get("{arch}.attention.sliding_window_pattern", _PERIODS.get(str(model.get("general.architecture"))))
+    if isinstance(period, int) and period > 1:
+        for layer in sorted(present - set(layers)):
+            if (layer % period == period - 1) != (remaining(layer) % period == period - 1):
+                raise GGUFToolError(
+                    f"--prune-layers: this model's layers alternate in periods of {period}, and layer {layer} would "
+                    f"compute something else as layer {remaining(layer)}. Remove {period} in a row, or the last ones"
+                )
 
     former = {}
     for name in model.tensors:

@@ -9,6 +9,7 @@ from collections.abc import Iterable
 
 from gguftool import formats
 from gguftool.core import Codec, Model, Step, Tensor
+from gguftool.phrases import count_of, some_of
 
 OUTPUT = "output.weight"
 EMBEDDINGS = ("token_embd.weight", "per_layer_token_embd.weight")
@@ -18,7 +19,7 @@ LAYER = re.compile(r"blk\.(\d+)\.")
 _PROTECTED = {
     "a norm": r"_norm\.weight",
     "an expert router": r"ffn_gate_inp\.weight",
-    "a position or type table": r"^(position_embd|token_types)\.weight$|\.position_embd|sam\.pos_embd",
+    "a position or type table": r"^(position_embd|token_types)\.weight$|\.position_embd|sam\.pos_embd|pos_embed$",
     "a relative position bias": r"\.rel_pos|attn_rel_b\.weight",
     "a convolution": r"ssm_conv1d|shortconv\.conv\.weight|sam\.neck\.|sam\.net_|\.patch_embd|\.patch_merger",
     "a small mixing matrix": r"altup|laurel|per_layer_model_proj"
@@ -36,6 +37,8 @@ _FALLBACKS = {
     "q4_0_128": "q4_0_64",
     "q4_0_64": "q4_0_32",
     "q4_1_64": "q4_1_32",
+    "q4_0_c": "q4_0_128",
+    "q8_0_c": "q8_0_32",
 }
 _MISFIT = "does not divide"
 
@@ -98,9 +101,8 @@ def listing(names: Iterable[str], most: int = 8) -> str:
     patterns = {name: re.sub(r"(?<=\.)\d+(?=\.)", "*", name) for name in names}
     counts = Counter(patterns.values())
     shown = list(dict.fromkeys(n if counts[p] == 1 else f"{p} ({counts[p]})" for n, p in patterns.items()))
-    return ", ".join(shown[:most]) + (f" and {len(shown) - most} more" if len(shown) > most else "")
+    return some_of(shown, most)
 
 
 def counted(names: Iterable[str]) -> str:
-    count = sum(1 for _ in names)
-    return f"{count} tensor{'' if count == 1 else 's'}"
+    return count_of(sum(1 for _ in names), "tensor")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from gguftool.containers.checkpoint_read import CONFIG, side_json, some_of
+from gguftool.containers.checkpoint_read import CONFIG, side_json
 from gguftool.containers.json_text import json_bytes
 from gguftool.containers.packed import (
     COMPRESSED_TENSORS,
@@ -26,6 +26,7 @@ from gguftool.containers.packed.parts import Stored
 from gguftool.containers.packed.record import as_recorded, recorded_tensors
 from gguftool.core import Model
 from gguftool.errors import GGUFToolError, about
+from gguftool.phrases import some_of
 
 _PARTS = (".qweight", ".weight_packed", ".weight_scale", ".weight_scale_inv", ".pre_quant_scale", ".compressed")
 

@@ -144,7 +144,7 @@ def _mark_flips(book: Book, work: _Work) -> None:
 
 @helper
 def _sum_runs(size: int, lists: Shortlists, work: _Work) -> None:
-    length = lists.index.shape[1]
+    length = lists.codewords.shape[1]
     for run in range(BLOCK // size):
         cell = 0
         for j in range(size):
@@ -185,7 +185,7 @@ def _try(work: _Work, at: int, scales: Lanes) -> Lanes:
 @helper
 def _group_errors(first: int, runs: int, scales: Lanes, lists: Shortlists, work: _Work) -> tuple[Lanes, Lanes]:
     """At each scale: the least error, less Σwx², of `runs` runs; and where the section that gives it starts."""
-    length = lists.index.shape[1]
+    length = lists.codewords.shape[1]
     share = length // lists.sections
     lowest, starts = splat(_INFINITY), splat(0)
     for start in range(0, length, share):
@@ -204,7 +204,7 @@ def _group_errors(first: int, runs: int, scales: Lanes, lists: Shortlists, work:
 @helper
 def _fit_group(group: int, runs: int, scales: Lanes, lists: Shortlists, work: _Work, index: Indices) -> int:
     """Choose a group's codewords, and return which of the scales they go with."""
-    length = lists.index.shape[1]
+    length = lists.codewords.shape[1]
     errors, starts = _group_errors(group * runs, runs, scales, lists, work)
     choice = int(_best(errors, load(_RAMP, 0)))
     scale, start = lane(scales, choice), int(lane(starts, choice))
@@ -215,7 +215,7 @@ def _fit_group(group: int, runs: int, scales: Lanes, lists: Shortlists, work: _W
             errors = fma(scale, load(work.squares, run * length + tile), -load(work.dots, run * length + tile))
             tiles, lowest = where(errors < lowest, tile, tiles), minimum(errors, lowest)
         place = int(_best(lowest, tiles + load(_RAMP, 0)))
-        index[run] = lists.index[work.cells[run], place]
+        index[run] = lists.codewords[work.cells[run], place]
         square, dot = square + work.squares[run * length + place], dot + work.dots[run * length + place]
     work.ideal[group], work.stiffness[group] = max(dot / (square + square), _TINY), square
     return choice
@@ -330,7 +330,7 @@ def _workspace(book: Book, lists: Shortlists) -> _Work:
     runs, groups = BLOCK // book.points.shape[1], BLOCK // book.group
     x, target, weight, pull, decoded = np.zeros((5, BLOCK), np.float32)
     levels, cells, flips = np.zeros(BLOCK, np.uint8), np.zeros(runs, np.uint32), np.zeros(runs, np.float32)
-    squares, dots = np.zeros((2, runs * lists.index.shape[1]), np.float32)
+    squares, dots = np.zeros((2, runs * lists.codewords.shape[1]), np.float32)
     ideal, stiffness = np.zeros((2, groups), np.float32)
     return _Work(x, target, weight, pull, decoded, levels, cells, flips, squares, dots, ideal, stiffness)
 

@@ -18,7 +18,7 @@ _CELLS_AT_ONCE = 128
 
 
 class Shortlists(NamedTuple):
-    index: NDArray[np.uint16]
+    codewords: NDArray[np.uint16]
     """(cells, length). A cell's number has a digit for each weight's level, the first weight's highest."""
     points: NDArray[np.int8]
     """Those codewords, flat, in tiles: a coordinate of 16 codewords, then their next coordinate."""

@@ -1,0 +1,81 @@
+"""Slips at the command line: each gets a remedy, and none costs a file."""
+
+import shutil
+
+import numpy as np
+import pytest
+
+import gguftool
+from examples.tiny_model import make_tiny_model
+from gguftool import GGUFToolError, views
+from gguftool.core import Model
+from gguftool.formats.plain import F32
+from gguftool.metadata import Value, ValueType
+from gguftool.policies import PolicyOptions, make_plan
+from tests import ggufs
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("usage")
+    make_tiny_model(folder / "tiny")
+    gguftool.convert(folder / "tiny", folder / "tiny.gguf")
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("arguments", "remedy"),
+    [
+        (["dequant", "tiny.gguf", "-o", "", "--force"], "give a file or folder name"),
+        (["convert", "tiny.gguf", "-o", "typo.ggfu"], "Did you mean .gguf?"),
+        (["convert", "tiny", "-p", "q4_0", "-p", "q8_0"], "`gguftool requant` takes"),
+        (["convert", "owner/model"], "hf://owner/model"),
+        (["requant", "tiny.gguf", "out.gguf", "Q4_K_M"], "--policy NAME"),
+    ],
+)
+def test_a_slip_is_refused_with_its_remedy(folder, cli, arguments, remedy):
+    before = ggufs.listing(folder)
+    assert remedy in " ".join(cli(*arguments, status=2, cwd=folder).stderr.split())
+    assert ggufs.listing(folder) == before
+
+
+def test_a_checkpoint_without_its_config_is_quantized_only_with_raw(folder, tmp_path):
+    shutil.copy(folder / "tiny" / "model.safetensors", tmp_path)
+    with pytest.raises(GGUFToolError, match="--raw"):
+        gguftool.requant(tmp_path, "q8_0", tmp_path / "out.gguf")
+    (report,) = gguftool.requant(tmp_path, "q8_0", tmp_path / "out.gguf", raw=True)
+    assert {tensor.type for tensor in report.tensors if "q_proj" in tensor.name} == {"q8_0"}
+
+
+def test_force_removes_only_an_earlier_checkpoints_files_and_says_so(folder, tmp_path):
+    (tmp_path / "vocab.txt").write_text("mine")
+    gguftool.convert(folder / "tiny.gguf", tmp_path, force=True)
+    assert (tmp_path / "vocab.txt").read_text() == "mine"
+    report = gguftool.convert(folder / "tiny.gguf", tmp_path, force=True, dry_run=True)
+    assert "vocab.txt, of an earlier output, is removed." in report.notes
+
+
+def layered(architecture, layers):
+    matrix = views.constant(np.ones((2, 32), np.float32), F32)
+    tensors = {f"blk.{layer}.attn_q.weight": matrix for layer in range(layers)}
+    return Model(tensors, {"general.architecture": Value.of(ValueType.STRING, architecture)})
+
+
+def test_pruning_never_moves_a_layer_to_another_kind_of_attention():
+    with pytest.raises(GGUFToolError, match="periods of 6"):
+        make_plan(layered("gemma3", 12), "copy", PolicyOptions(prune_layers=[0]))
+    for layers in (range(3, 9), [10, 11]):
+        plan = make_plan(layered("gemma3", 12), "copy", PolicyOptions(prune_layers=layers))
+        assert len(plan.steps) == 12 - len(layers)
+
+
+def test_an_override_is_typed_and_checked_as_an_edit_is():
+    plan = make_plan(layered("llama", 1), "copy", PolicyOptions(override_kv="llama.rope.freq_base=int:500000"))
+    assert plan.model.metadata["llama.rope.freq_base"] == Value.of(ValueType.F32, 500000)
+    with pytest.raises(GGUFToolError, match="power of two"):
+        make_plan(layered("llama", 1), "copy", PolicyOptions(override_kv="general.alignment=int:48"))
+
+
+def test_a_row_too_wide_for_one_scale_falls_back_to_groups():
+    model = Model({"output.weight": views.constant(np.ones((2, 1 << 18), np.float32), F32)})
+    assert make_plan(model, "openvino", PolicyOptions()).steps["output.weight"].codec.name == "q8_0_32"
