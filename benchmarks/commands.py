@@ -34,7 +34,10 @@ SHAPES = {
     ),
 }
 WIDTH = ("1 MB", "SmolLM2", "rows of 2688", "128 experts", "3,600 tensors", "one huge tensor", "260k vocabulary")
-LOAD_AND_SAVE = "import sys, transformers; transformers.AutoModelForCausalLM.from_pretrained(sys.argv[1]).save_pretrained(sys.argv[2])"
+LOAD_AND_SAVE = """
+import sys, transformers
+transformers.AutoModelForCausalLM.from_pretrained(sys.argv[1]).save_pretrained(sys.argv[2])
+"""
 
 
 class Bench:

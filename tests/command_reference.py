@@ -11,7 +11,7 @@ INTRODUCTION = """# Commands
 
 This page is generated from `gguftool COMMAND --help`.
 
-- An input's kind comes from its content, and any shard stands for its whole model. An output's kind comes from its name.
+- An input's kind comes from its content, and any shard stands for its whole model. An output's comes from its name.
 - Results go to stdout, progress and messages to stderr. [json.md](json.md) describes `--json`.
 - An existing output needs `--force`, and the input is never the output. A failed run leaves what was there before.
 - `gguftool --install-completion` sets up your shell.
