@@ -176,6 +176,12 @@ class Step:
     """Tensors that name the same group share one global scale."""
     guessed: bool = False
     """Whether the importance was guessed from the weights. Fast effort does without a guess."""
+    then: Codec | None = None
+    """A codec that the codes and scales move into afterwards, for a container that cannot hold `codec`."""
+
+    @property
+    def final_codec(self) -> Codec:
+        return self.then or self.codec
 
 
 @dataclass(frozen=True, eq=False)

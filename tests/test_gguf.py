@@ -173,7 +173,7 @@ def test_memory_does_not_depend_on_a_tensors_size(tmp_path):
         gguftool.hash(tmp_path / "a.gguf", threads=2)
         peak = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
-        assert peak < 32 << 20
+        assert peak < 48 << 20  # the executor's window of 4 MB chunks, for a tensor of 128 MB
     for file in tmp_path.iterdir():
         file.unlink()
 

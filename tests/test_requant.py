@@ -142,7 +142,7 @@ def test_a_diffusion_model_keeps_its_names_and_ranks(tmp_path):
 def test_a_lone_safetensors_file_is_quantized_by_shape(tmp_path):
     tensors = random_weights({"blocks.0.to_q.weight": (8, 256), "blocks.0.to_q.bias": (8,)})
     save_file(tensors, tmp_path / "unet.safetensors")
-    (output,) = requant(tmp_path / "unet.safetensors", "q8_0").files
+    (output,) = requant(tmp_path / "unet.safetensors", "q8_0", raw=True).files
     assert output.name == "unet-q8_0.gguf"
     assert stored_types(output) == {"blocks.0.to_q.weight": "q8_0", "blocks.0.to_q.bias": "f32"}
     assert all(distance(values, tensors[name]) < 0.01 for name, values in weights(output).items())

@@ -10,7 +10,6 @@ from typing import TypeAlias
 
 import numpy as np
 
-from gguftool.api.writing import final_codec, then_moved
 from gguftool.containers.packed import MODELOPT, OPENVINO, modelopt, modules, openvino
 from gguftool.containers.packed.nvfp4 import INPUT_SCALE, global_scales
 from gguftool.containers.packed.parts import stem_of
@@ -64,7 +63,7 @@ def for_gguf(plan: Plan, *, exact: bool = False, keep_codes: bool = False) -> Pl
             continue
         if step.codec != tensor.codec:
             if step.codec.fits(columns) and step.codec != NVFP4_BLOCKS and move_between(tensor.codec, step.codec):
-                steps[name] = then_moved(Step(tensor.codec, f"{step.reason}; its codes move"), step.codec)
+                steps[name] = Step(tensor.codec, f"{step.reason}; its codes move", then=step.codec)
             continue
         carrier, why = None, f"no ggml type holds {tensor.codec}"
         if isinstance(tensor.codec, Affine):
@@ -81,7 +80,7 @@ def for_gguf(plan: Plan, *, exact: bool = False, keep_codes: bool = False) -> Pl
             why = "llama.cpp would not apply its global scale"
             unscaled.append(name)
         kept = Step(tensor.codec, "its codes move")
-        steps[name] = then_moved(kept, carrier) if carrier else _as_floats(tensor, why, F32 if exact else F16)
+        steps[name] = replace(kept, then=carrier) if carrier else _as_floats(tensor, why, F32 if exact else F16)
     note = (
         f"llama.cpp is not known to apply nvfp4's global scale to {counted(unscaled)} of "
         f"{model.get('general.architecture')}, so they are decoded: {listing(unscaled)}. For a runtime that does, "
@@ -114,7 +113,7 @@ def for_layout(plan: Plan, layout: str, loadable: bool) -> Plan:
         notes.append(f"Floats stand in for {counted(unheld)} that the {layout} layout cannot pack: {listing(unheld)}.")
     for name in wanted:
         if form := forms[name]:
-            steps[name] = then_moved(steps[name], form)
+            steps[name] = replace(steps[name], then=form)
         else:
             # What a policy would round only to expand again keeps its values.
             cause = f"no {steps[name].codec}" if name in unheld else "floats here"
@@ -226,7 +225,7 @@ def without_idle_input_scales(plan: Plan) -> Plan:
     """Drop the activation scales of weights that end in a format which has no use for them."""
     idle = set()
     for name, step in plan.steps.items():
-        source, final = plan.model.tensors[name].codec, final_codec(step)
+        source, final = plan.model.tensors[name].codec, step.final_codec
         had_use = isinstance(source, Foreign) or source.name == _NVFP4
         if had_use and final.name != _NVFP4 and not isinstance(final, ScaledFP8):
             idle.add(stem_of(name) + INPUT_SCALE)

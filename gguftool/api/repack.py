@@ -8,7 +8,7 @@ from pathlib import Path
 from gguftool.api.destination import default_output, output_kind, target_of
 from gguftool.api.pipeline import plain_plan
 from gguftool.api.source import PathLike, is_gguf, open_model
-from gguftool.api.writing import Report, final_codec, write_plans
+from gguftool.api.writing import Report, write_plans
 from gguftool.containers.checkpoint_read import CONFIG
 from gguftool.containers.packed import COMPRESSED_TENSORS, MODELOPT
 from gguftool.containers.packed.writing import packed_file
@@ -70,7 +70,7 @@ def _unrecoverable(plan: Plan) -> dict[str, Tensor]:
     """The tensors whose blocks cannot be rebuilt from what the layout holds of them."""
     found = {}
     for name, tensor in plan.model.tensors.items():
-        final = final_codec(plan.steps[name])
+        final = plan.steps[name].final_codec
         rebuilt = final.ggml_type(tensor.shape[-1]) if isinstance(final, Affine) else final
         if tensor.size and tensor.codec.name not in (str(rebuilt), NVFP4_BLOCKS.name):
             found[name] = tensor

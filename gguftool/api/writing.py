@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from itertools import chain
 from pathlib import Path
 from typing import TypeAlias
@@ -16,7 +16,7 @@ from gguftool.containers.gguf_records import stored_form
 from gguftool.containers.gguf_write import gguf_files
 from gguftool.containers.output import OutputFile, check_destinations, removals, write_files
 from gguftool.containers.packed.parts import Piece
-from gguftool.core import LOSS, Codec, Effort, Model, Parts, Plan, Shape, Step, Tensor
+from gguftool.core import LOSS, Codec, Effort, Model, Parts, Plan, Shape, Tensor
 from gguftool.errors import GGUFToolError, about
 from gguftool.formats.moves import moved
 from gguftool.recode import apply_plans, check_plan, recode
@@ -29,24 +29,9 @@ Container: TypeAlias = Callable[[Model, Path], list[OutputFile]]
 _ANY_PEAK = 2688 * 2.0**100
 
 
-@dataclass(frozen=True, eq=False)
-class MovingStep(Step):
-    """A step after which the codes and scales move into another codec."""
-
-    then: Codec | None = None
-
-
-def then_moved(step: Step, codec: Codec) -> Step:
-    return MovingStep(**{field.name: getattr(step, field.name) for field in fields(Step)}, then=codec)
-
-
-def final_codec(step: Step) -> Codec:
-    return (step.then if isinstance(step, MovingStep) else None) or step.codec
-
-
 def final_tensors(plan: Plan) -> dict[str, Tensor]:
     """Good for their types and shapes only."""
-    return {name: replace(tensor, codec=final_codec(plan.steps[name])) for name, tensor in plan.model.tensors.items()}
+    return {name: replace(tensor, codec=plan.steps[name].final_codec) for name, tensor in plan.model.tensors.items()}
 
 
 @dataclass(frozen=True)
@@ -182,7 +167,7 @@ def _outline(plan: Plan) -> Model:
 
 
 def _finished(recoded: Model, plan: Plan, lossless: bool) -> Model:
-    tensors = {name: moved(tensor, final_codec(plan.steps[name])) for name, tensor in recoded.tensors.items()}
+    tensors = {name: moved(tensor, plan.steps[name].final_codec) for name, tensor in recoded.tensors.items()}
     for name, tensor in tensors.items():
         if lossless and tensor.size and tensor.codec != plan.model.tensors[name].codec:
             tensors[name] = _never_rounded(tensor, plan.model.tensors[name].codec)
@@ -207,6 +192,6 @@ def _never_rounded(tensor: Tensor, source: Codec) -> Tensor:
 
 def _tensor_report(plan: Plan, name: str, error: float | None) -> TensorReport:
     tensor, step = plan.model.tensors[name], plan.steps[name]
-    codec, exact = final_codec(step), None if error is None else error == 0
+    codec, exact = step.final_codec, None if error is None else error == 0
     sizes = tensor.nbytes, codec.nbytes(tensor.shape), codec.packed_nbytes(tensor.shape)
     return TensorReport(name, tensor.shape, tensor.codec.name, codec.name, step.reason, *sizes, error, exact)
