@@ -1,5 +1,9 @@
 """The command line: each module parses options, calls one API function and renders its result."""
 
+import atexit
+import gc
+import io
+import os
 import signal
 import sys
 from importlib import import_module
@@ -7,6 +11,7 @@ from typing import Annotated
 
 import typer
 
+from gguftool.commands.terminal import say
 from gguftool.errors import GGUFToolError
 
 # Each command's function, as module:name. Only the one that runs is imported.
@@ -60,11 +65,9 @@ def build_app(only: str | None = None) -> typer.Typer:
 
 
 def main() -> None:
-    import io
-    import os
-
-    from gguftool.commands.terminal import say
-
+    # Importing Numba makes a great many objects and no garbage; collecting them, then and at exit, took 0.2 s.
+    gc.set_threshold(100_000)
+    atexit.register(gc.freeze)
     # Unwinding, rather than dying on the spot, removes the temporary files. An ignored signal (nohup) stays ignored.
     for name in ("SIGTERM", "SIGHUP", "SIGBREAK"):
         if hasattr(signal, name) and signal.getsignal(getattr(signal, name)) == signal.SIG_DFL:
