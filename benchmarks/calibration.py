@@ -9,7 +9,6 @@ files and imatrices there after changing gguftool.
 import argparse
 import json
 import os
-from functools import partial
 from pathlib import Path
 
 import gguftool
@@ -54,9 +53,10 @@ class Bench:
             text, start = ("-f", options.calibration, "-c", 512, "-b", 512, "--chunks", CHUNKS), cpu_seconds()
             peers.run("llama-imatrix", *model, *text, "--no-ppl", "-o", self.imatrix)
             self._keep("llama-imatrix", {"seconds": cpu_seconds() - start})
-        if not self.logits.exists():
+        if "logits" not in self.results:
             text = ("-f", options.held_out, "-c", CONTEXT, "-b", CONTEXT, "--chunks", 12)
             peers.run("llama-perplexity", *model, *text, "--kl-divergence-base", self.logits)
+            self._keep("logits", {})  # only now, since a killed run leaves the file cut short
 
     def _keep(self, key: str, result: dict) -> None:
         self.results[key] = result
@@ -117,17 +117,27 @@ def print_tables(benches: list[Bench], presets: list[str], grids: list[str]) -> 
         print(f"| {bench.title} | {theirs:.0f} s | {ours:.0f} s | {ours / theirs:.1f} |")
 
 
-def plot(benches: list[Bench], presets: list[str], path: Path) -> None:
+def plot(benches: list[Bench], path: Path) -> None:
+    """Each way's divergence as a share of llama-quantize's, for every preset that has been measured."""
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(5.5 * len(benches), 4.4), layout="constrained")
-    for axes, bench in zip(figure.subplots(1, len(benches), squeeze=False)[0], benches, strict=True):
-        for way, (label, colour) in WAYS.items():
-            points = sorted((found["bytes"] / 1e6, found["kld"]) for found in map(partial(bench.score, way), presets))
-            axes.semilogy(*zip(*points, strict=True), color=colour, marker="o", label=label)
-        axes.set(title=bench.title, xlabel="file size, MB", ylabel="KL divergence (lower is better)")
-        axes.grid(alpha=0.25, which="both")
-        axes.legend()
+    cases = [(bench, preset) for bench in benches for preset in PRESETS if f"theirs {preset}" in bench.results]
+    figure = Figure(figsize=(10, 4.2), layout="constrained")
+    axes = figure.subplots()
+    for slot, (way, (label, colour)) in enumerate(WAYS.items()):
+        shares = {
+            place + 0.21 * (slot - 1.5): bench.results[f"{way} {preset}"]["kld"] / bench.score("theirs", preset)["kld"]
+            for place, (bench, preset) in enumerate(cases)
+            if f"{way} {preset}" in bench.results
+        }
+        axes.bar_label(
+            axes.bar(list(shares), list(shares.values()), 0.2, color=colour, label=label), fmt="%.2f", size=8
+        )
+    axes.set_xticks(
+        range(len(cases)), [f"{bench.title.removesuffix('-Instruct')}\n{preset}" for bench, preset in cases]
+    )
+    axes.set_ylabel("KL divergence at equal size (lower is better)")
+    figure.legend(loc="outside upper center", ncols=len(WAYS), frameon=False)
     figure.savefig(path, dpi=100)
 
 
@@ -148,7 +158,7 @@ def main() -> None:
         bench.calibrate([*options.presets, *options.grids])
     print_tables(benches, options.presets, options.grids)
     if options.plot:
-        plot(benches, options.presets, options.plot)
+        plot(benches, options.plot)
 
 
 if __name__ == "__main__":

@@ -203,6 +203,8 @@ def test_everything_is_checked_before_the_long_run(calibrate, tmp_path):
         ("the smallest is", {"policy": None, "target_bpw": 1}),
         ("missing.txt", {"calibrate": tmp_path / "missing.txt", "dry_run": True}),
         ("no such device", {"device": "abacus"}),
+        ("Leave out --scheduler", {"scheduler": "unused"}),
+        ("--lossless forbids", {"lossless": True}),
         ("at least 1", {"calibration_chunks": 0}),
         ("Leave out --imatrix", {"imatrix": tmp_path / "i.gguf"}),
         ("are for --calibrate", {"calibrate": None, "device": "gpu"}),

@@ -34,8 +34,11 @@ def llama_divergence(model, logits, context, threads=1):
     """What llama-perplexity --kl-divergence prints about a model, given the file of the original's logits."""
     arguments = ("--kl-divergence", "--kl-divergence-base", logits, "-c", context, "-b", context, "-t", threads)
     # On a busy machine, it may exit before its logging thread has printed the last lines.
-    runs = (peers.run("llama-perplexity", "-m", model, *arguments).stdout for _ in range(20))
-    printed = next(text for text in runs if "Same top p:" in text)
+    for _ in range(8):
+        done = peers.run("llama-perplexity", "-m", model, *arguments)
+        if "Same top p:" in done.stdout:
+            break
+    assert "Same top p:" in done.stdout, done.stderr[-3000:]
     labels = {
         "kld": r"Mean +KLD:",
         "error": r"Mean +KLD: +\S+ ±",
@@ -43,4 +46,4 @@ def llama_divergence(model, logits, context, threads=1):
         "original": r"Mean PPL\(base\) +:",
         "top": "Same top p:",
     }
-    return {key: float(re.search(rf"{label} *(\S+)", printed)[1]) for key, label in labels.items()}
+    return {key: float(re.search(rf"{label} *(\S+)", done.stdout)[1]) for key, label in labels.items()}

@@ -71,6 +71,8 @@ class Job:
             raise GGUFToolError("a size target chooses among GGUF's types. With --layout, give a --policy")
         if options.calibrate and self.lossless:
             raise GGUFToolError("--calibrate changes the weights, which --lossless forbids")
+        if options.calibrate and self.executor.scheduler:
+            raise GGUFToolError("--calibrate works through the layers in turn, on this machine. Leave out --scheduler")
         if options.save_policy:
             path = Path(options.save_policy)
             if path.suffix.lower() != ".toml":
