@@ -8,13 +8,16 @@ The weights are random, so llama.cpp and transformers run it but it talks nonsen
 """
 
 import json
+import re
 import sys
+from collections import Counter
+from itertools import pairwise
 from pathlib import Path
 
 import ml_dtypes
 import numpy as np
+from gguf.vocab import bytes_to_unicode
 from safetensors.numpy import save_file
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
 END = "<|endoftext|>"
 TEXT = """
@@ -25,14 +28,33 @@ Once upon a time there was a tiny model that knew only these few lines, and even
 """
 
 
-def make_tokenizer(size):
-    tokenizer = Tokenizer(models.BPE())
-    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
-    tokenizer.decoder = decoders.ByteLevel()
-    alphabet = pre_tokenizers.ByteLevel.alphabet()
-    trainer = trainers.BpeTrainer(vocab_size=size, special_tokens=[END], initial_alphabet=alphabet, show_progress=False)
-    tokenizer.train_from_iterator([TEXT], trainer)
-    return tokenizer
+def learn_merges(count):
+    """Byte-level BPE: join the commonest pair of neighbours, again and again."""
+    spelling = bytes_to_unicode()
+    pieces = re.findall(r" ?\w+| ?[^\s\w]+|\s", TEXT)
+    words, merges = [" ".join(spelling[byte] for byte in piece.encode()) for piece in pieces], []
+    while len(merges) < count and (pairs := Counter(pair for word in words for pair in pairwise(word.split()))):
+        left, right = pairs.most_common(1)[0][0]
+        merges.append([left, right])
+        words = [f" {word} ".replace(f" {left} {right} ", f" {left}{right} ").strip() for word in words]
+    return merges
+
+
+def write_tokenizer(path, size):
+    merges = learn_merges(size - 257)
+    tokens = dict.fromkeys([END, *sorted(bytes_to_unicode().values()), *map("".join, merges)])
+    flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
+    byte_level = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True, "use_regex": True}
+    tokenizer = {
+        "version": "1.0",
+        "added_tokens": [{"id": 0, "content": END, "special": True, **flags}],
+        "normalizer": None,
+        "pre_tokenizer": byte_level,
+        "post_processor": None,
+        "decoder": byte_level,
+        "model": {"type": "BPE", "vocab": {token: index for index, token in enumerate(tokens)}, "merges": merges},
+    }
+    path.write_text(json.dumps(tokenizer), encoding="utf-8")
 
 
 def make_tiny_model(folder, layers=2, hidden=256, intermediate=512, heads=4, kv_heads=2, vocabulary=384, tied=False):
@@ -64,7 +86,7 @@ def make_tiny_model(folder, layers=2, hidden=256, intermediate=512, heads=4, kv_
     }
     save_file(weights, folder / "model.safetensors", metadata={"format": "pt"})
 
-    make_tokenizer(vocabulary).save(str(folder / "tokenizer.json"))
+    write_tokenizer(folder / "tokenizer.json", vocabulary)
     config = {
         "architectures": ["LlamaForCausalLM"],
         "model_type": "llama",

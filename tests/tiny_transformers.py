@@ -5,7 +5,7 @@ import json
 import ml_dtypes  # noqa: F401 (gives NumPy the bfloat16 that safetensors asks for)
 from safetensors.numpy import load_file
 
-from examples.tiny_model import END, make_tokenizer
+from examples.tiny_model import END, write_tokenizer
 from tests import peers
 
 VOCABULARY = 384
@@ -97,7 +97,7 @@ def tiny_checkpoint(folder, model_type, dtype="float32", saving=(), **settings):
         pieces = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *letters, *(f"##{letter}" for letter in letters)]
         (folder / "vocab.txt").write_text("\n".join(pieces) + "\n")
     else:
-        make_tokenizer(VOCABULARY - 8).save(str(folder / "tokenizer.json"))
+        write_tokenizer(folder / "tokenizer.json", VOCABULARY - 8)
         (folder / "tokenizer_config.json").write_text(json.dumps({"bos_token": END, "eos_token": END}))
     return folder
 
