@@ -22,7 +22,6 @@ MODELS = {
 }
 PRESETS = ("q3_k_m", "q4_0", "q4_k_m")
 GRIDS = ("q4_sym128_all", "q4_asym64_all")
-CHUNKS = 32
 CONTEXT = 256
 # How each file is made: its heading, and its colour in the plot.
 WAYS = {
@@ -43,14 +42,14 @@ class Bench:
         self.original, self.imatrix, self.logits, self.output = (
             options.work / f"{name}{end}" for end in (".gguf", ".imatrix.gguf", ".kld", "-quantized.gguf")
         )
-        self.calibration = {"calibrate": options.calibration, "calibration_chunks": CHUNKS}
+        self.calibration = {"calibrate": options.calibration, "calibration_chunks": options.chunks}
         self.store = options.work / f"{name}.json"
         self.results = json.loads(self.store.read_text()) if self.store.exists() else {}
         if not self.original.exists():
             gguftool.convert(peers.hub_model(MODELS[name]), self.original)
         model = ("-m", self.original, "-t", options.threads)
         if not self.imatrix.exists():
-            text, start = ("-f", options.calibration, "-c", 512, "-b", 512, "--chunks", CHUNKS), cpu_seconds()
+            text, start = ("-f", options.calibration, "-c", 512, "-b", 512, "--chunks", options.chunks), cpu_seconds()
             peers.run("llama-imatrix", *model, *text, "--no-ppl", "-o", self.imatrix)
             self._keep("llama-imatrix", {"seconds": cpu_seconds() - start})
         if "logits" not in self.results:
@@ -148,6 +147,7 @@ def main() -> None:
     parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
     parser.add_argument("--presets", nargs="+", default=PRESETS)
     parser.add_argument("--grids", nargs="*", default=GRIDS)
+    parser.add_argument("--chunks", type=int, default=32, help="of 512 tokens of the calibration text")
     parser.add_argument("--work", type=Path, default=Path("benchmarks/work/calibration"))
     parser.add_argument("--threads", type=int, default=1)
     parser.add_argument("--plot", type=Path)
