@@ -7,12 +7,12 @@ Results are kept in the work folder, so a run resumes. Delete ours.json there af
 
 import argparse
 import json
-import re
 from pathlib import Path
 from statistics import geometric_mean
 
 import gguftool
 from tests import peers
+from tests.texts import llama_divergence
 
 MODELS = {"smollm2": "HuggingFaceTB/SmolLM2-135M-Instruct", "gpt2": "openai-community/gpt2"}
 TWO_TO_SIX_BITS = (
@@ -23,7 +23,7 @@ TWO_TO_SIX_BITS = (
 PRESETS = ("q1_0", "tq1_0", "iq1_s", "iq1_m", *TWO_TO_SIX_BITS, "q8_0")
 NEED_IMATRIX = ("iq1_s", "iq1_m", "iq2_xxs", "iq2_xs", "iq2_s", "iq2_m", "q2_k_s", "iq3_xxs", "iq3_xs")
 GRIDS = ("q4_sym128", "q4_asym64")
-CONTEXT = ("-c", 256, "-b", 256)
+CONTEXT = 256
 
 
 class Judge:
@@ -41,7 +41,7 @@ class Judge:
             text = ("-f", options.calibration, "-c", 512, "-b", 512, "--chunks", 32, "--no-ppl")
             peers.run("llama-imatrix", *model, *text, "-o", self.imatrix)
         if not self.logits.exists():
-            text = ("-f", options.held_out, *CONTEXT, "--chunks", 12)
+            text = ("-f", options.held_out, "-c", CONTEXT, "-b", CONTEXT, "--chunks", 12)
             peers.run("llama-perplexity", *model, *text, "--kl-divergence-base", self.logits)
 
     def score(self, tool: str, policy: str, weighted: bool) -> dict[str, float] | None:
@@ -67,10 +67,8 @@ class Judge:
         return True
 
     def _divergence(self, model: Path) -> dict[str, float]:
-        against = ("--kl-divergence", "--kl-divergence-base", self.logits)
-        done = peers.run("llama-perplexity", "-m", model, *against, *CONTEXT, "-t", self.threads)
-        mean, error = re.search(r"Mean +KLD: +(\S+) ± +(\S+)", done.stdout + done.stderr).groups()
-        return {"bytes": model.stat().st_size, "kld": float(mean), "error": float(error)}
+        found = llama_divergence(model, self.logits, CONTEXT, self.threads)
+        return {"bytes": model.stat().st_size, "kld": found["kld"], "error": found["error"]}
 
 
 def pair(judge: Judge, preset: str, weighted: bool) -> tuple[dict, dict] | None:

@@ -7,7 +7,7 @@ import pytest
 import gguftool
 from examples.tiny_model import make_tiny_model
 from gguftool import GGUFToolError, formats
-from gguftool.api.source import open_model
+from gguftool.containers.source import open_model
 from gguftool.core import Effort, Hints
 from gguftool.formats.scalar import ScalarCodec
 from tests import peers

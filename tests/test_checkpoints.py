@@ -16,7 +16,7 @@ from safetensors.numpy import load_file, save, save_file
 import gguftool
 from examples.tiny_model import make_tiny_model
 from gguftool import GGUFToolError
-from gguftool.api.source import open_headers, open_stored
+from gguftool.containers.source import open_headers, open_stored
 from gguftool.core import DATA
 from tests.tiny_transformers import weights_of
 

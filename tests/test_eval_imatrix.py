@@ -104,10 +104,10 @@ def test_llama_quantize_takes_the_imatrix(folder, tmp_path, cli):
 
 @pytest.fixture(scope="module")
 def tokens_of(folder):
-    from gguftool.api.source import open_model
     from gguftool.calibrate.device import find_device
     from gguftool.calibrate.network import Network
     from gguftool.calibrate.text import read_chunks
+    from gguftool.containers.source import open_model
 
     network = Network(open_model(folder / "m.gguf"), find_device("cpu"))
 

@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 
 from gguftool import formats, views
-from gguftool.api.source import open_model
 from gguftool.api.writing import as_gguf
 from gguftool.containers.output import write_files
+from gguftool.containers.source import open_model
 from gguftool.core import DATA, Effort, Hints, Model
 from gguftool.formats import grids
 from gguftool.formats.plain import BF16, F32

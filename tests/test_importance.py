@@ -5,7 +5,7 @@ import pytest
 
 import gguftool
 from gguftool import views
-from gguftool.api.source import open_model
+from gguftool.containers.source import open_model
 from gguftool.core import DATA, Model
 from gguftool.formats.plain import F32
 from gguftool.policies import PolicyOptions, make_plan

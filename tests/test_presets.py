@@ -5,7 +5,7 @@ import re
 import pytest
 
 import gguftool
-from gguftool.api.source import open_model
+from gguftool.containers.source import open_model
 from tests import peers
 from tests.tiny_llms import (
     even_importance,

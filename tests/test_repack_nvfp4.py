@@ -8,7 +8,7 @@ from gguf import GGMLQuantizationType as Type
 import gguftool
 from gguftool import GGUFToolError
 from gguftool.api.readback import mismatches
-from gguftool.api.source import open_model
+from gguftool.containers.source import open_model
 from gguftool.run import Executor
 from tests import ggufs, peers
 from tests import packed_checkpoints as packed

@@ -13,6 +13,7 @@ from gguftool.formats.plain import F32
 from gguftool.metadata import Value, ValueType
 from gguftool.policies import PolicyOptions, make_plan
 from tests import ggufs
+from tests.tiny_llms import write_imatrix
 
 
 @pytest.fixture(scope="module")
@@ -79,3 +80,18 @@ def test_an_override_is_typed_and_checked_as_an_edit_is():
 def test_a_row_too_wide_for_one_scale_falls_back_to_groups():
     model = Model({"output.weight": views.constant(np.ones((2, 1 << 18), np.float32), F32)})
     assert make_plan(model, "openvino", PolicyOptions()).steps["output.weight"].codec.name == "q8_0_32"
+
+
+def test_like_needs_only_the_header_even_of_a_grid_file(folder, tmp_path):
+    (whole,) = gguftool.requant(folder / "tiny.gguf", "q4_asym64", tmp_path / "whole.gguf")
+    (tmp_path / "start.gguf").write_bytes(whole.files[0].read_bytes()[:30000])
+    (copied,) = gguftool.requant(folder / "tiny.gguf", like=tmp_path / "start.gguf", dry_run=True)
+    assert [tensor.type for tensor in copied.tensors] == [tensor.type for tensor in whole.tensors]
+
+
+def test_the_backends_rounding_does_not_claim_an_imatrix(folder, tmp_path):
+    imatrix = write_imatrix(tmp_path / "imatrix.gguf", {"blk.0.attn_q.weight": np.ones((1, 256), np.float32)})
+    (given,) = gguftool.requant(folder / "tiny.gguf", "q4_sym128", tmp_path / "a.gguf", effort="fast", imatrix=imatrix)
+    (plain,) = gguftool.requant(folder / "tiny.gguf", "q4_sym128", tmp_path / "b.gguf", effort="fast")
+    assert given.files[0].read_bytes() == plain.files[0].read_bytes()
+    assert "uses no imatrix" in given.notes[-1]

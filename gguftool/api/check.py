@@ -11,9 +11,9 @@ import numpy as np
 
 from gguftool.api.llama_refusals import llama_refusals
 from gguftool.api.openvino_load import TensorLoad, load_notes, openvino_loads
-from gguftool.api.source import Headers, PathLike, locate, open_headers
 from gguftool.api.stats import quiet_values
 from gguftool.containers.gguf_records import interpreted
+from gguftool.containers.source import Headers, PathLike, locate, open_headers
 from gguftool.core import Model, Tensor
 from gguftool.errors import GGUFToolError, about, lookup
 from gguftool.formats.blocks import BlockCodec

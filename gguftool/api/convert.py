@@ -9,9 +9,9 @@ from typing import Any
 from gguftool.api.destination import check_before_download, default_output, label_codec, target_of
 from gguftool.api.pipeline import Route, plain_plan
 from gguftool.api.quantizing import Job
-from gguftool.api.source import PathLike, meant, open_stored
 from gguftool.api.writing import Report, final_tensors, write_plans
 from gguftool.containers.packed import TENSORS_KEY
+from gguftool.containers.source import PathLike, meant, open_stored
 from gguftool.core import Effort, Plan
 from gguftool.errors import GGUFToolError, lookup
 from gguftool.policies import PolicyOptions, find_policy

@@ -9,8 +9,8 @@ from pathlib import Path
 from gguftool.api.destination import default_output, labelled, named_for, narrowed, target_of
 from gguftool.api.fitting import without_idle_input_scales
 from gguftool.api.names import matching_tensors
-from gguftool.api.source import PathLike, open_model
 from gguftool.api.writing import Report, write_plans
+from gguftool.containers.source import PathLike, open_model
 from gguftool.core import Codec, Model, Plan, Step, Tensor
 from gguftool.errors import about, lookup
 from gguftool.formats.foreign import Foreign

@@ -12,7 +12,6 @@ from typing import Any, Literal, TypeAlias
 
 from gguftool import formats
 from gguftool.api.fitting import survives
-from gguftool.api.source import PathLike
 from gguftool.api.writing import Container, as_gguf
 from gguftool.arch import Conversion
 from gguftool.arch.rearrange import cast
@@ -24,13 +23,14 @@ from gguftool.containers.packed.nvfp4 import RECIPROCALS_KEY
 from gguftool.containers.packed.writing import packed_file, packed_folder
 from gguftool.containers.safetensors_write import CARRIED_PREFIX, safetensors_files
 from gguftool.containers.sizes import size_in_bytes
+from gguftool.containers.source import PathLike
 from gguftool.core import Codec, Model, Plan, Step, Tensor
 from gguftool.errors import GGUFToolError, about, lookup
 from gguftool.formats.foreign import Foreign
 from gguftool.formats.plain import BF16, F16, F32, Plain
 from gguftool.metadata import Value, ValueType
 from gguftool.policies import POLICIES
-from gguftool.policies.planner import _QUANTIZATION_VERSION
+from gguftool.policies.planner import QUANTIZATION_VERSION
 from gguftool.policies.tensors import listing, stored_as
 
 OutputKind: TypeAlias = Literal["gguf", "safetensors", "folder"]
@@ -175,7 +175,7 @@ def labelled(model: Model, tensors: Mapping[str, Tensor]) -> Model:
         return model
     labels = {"general.file_type": file_type}
     if codec and codec.kind == "quantized":
-        labels["general.quantization_version"] = _QUANTIZATION_VERSION
+        labels["general.quantization_version"] = QUANTIZATION_VERSION
     return replace(model, metadata={**model.metadata, **{k: Value.of(ValueType.U32, n) for k, n in labels.items()}})
 
 

@@ -11,10 +11,10 @@ from dataclasses import dataclass
 from itertools import dropwhile
 
 from gguftool.api.distance import Distance, distances, identical
-from gguftool.api.source import PathLike, meant, open_stored
 from gguftool.api.values import MetadataChange, changes_between
 from gguftool.containers.checkpoint_read import side_bytes
 from gguftool.containers.packed import stated_method
+from gguftool.containers.source import PathLike, meant, open_stored
 from gguftool.core import Model, Shape, Tensor
 from gguftool.errors import GGUFToolError, about
 from gguftool.formats.affine import Affine

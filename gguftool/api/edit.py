@@ -8,7 +8,6 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from gguftool.api.source import PathLike
 from gguftool.api.split import Written, output_path, write_copy
 from gguftool.api.values import MetadataChange, changes_between
 from gguftool.api.verbatim import open_gguf
@@ -16,6 +15,7 @@ from gguftool.containers.gguf_header import LIMITS
 from gguftool.containers.gguf_settings import edited
 from gguftool.containers.gguf_write import gguf_files
 from gguftool.containers.sizes import size_in_bytes
+from gguftool.containers.source import PathLike
 from gguftool.errors import GGUFToolError, about
 from gguftool.run import Executor, Progress
 

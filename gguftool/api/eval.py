@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from gguftool.api.destination import named_for
-from gguftool.api.source import PathLike, open_model
+from gguftool.containers.source import PathLike, open_model
 from gguftool.errors import GGUFToolError, about
 from gguftool.run import Executor, Progress
 

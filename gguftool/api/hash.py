@@ -12,9 +12,9 @@ from threading import Condition
 
 import xxhash
 
-from gguftool.api.source import PathLike, open_headers
 from gguftool.api.verbatim import verbatim_model
 from gguftool.containers.manifest import ALGORITHMS
+from gguftool.containers.source import PathLike, open_headers
 from gguftool.core import DATA, Tensor
 from gguftool.errors import lookup
 from gguftool.run import Executor, Progress

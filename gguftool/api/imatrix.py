@@ -8,9 +8,9 @@ from pathlib import Path
 import numpy as np
 
 from gguftool.api.destination import default_output, named_for
-from gguftool.api.source import PathLike, open_model
 from gguftool.containers.gguf_write import gguf_files
 from gguftool.containers.output import check_destinations, write_files
+from gguftool.containers.source import PathLike, open_model
 from gguftool.errors import GGUFToolError, about
 from gguftool.policies.imatrix import imatrix_model
 from gguftool.policies.tensors import listing

@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
 from gguftool.api.names import matching_tensors
-from gguftool.api.source import PathLike, open_headers
 from gguftool.api.values import ShownValue, shown
 from gguftool.containers import hub
 from gguftool.containers.checkpoint_read import CONFIG, side_json
@@ -18,6 +17,7 @@ from gguftool.containers.gguf_interleaved import deinterleaved
 from gguftool.containers.gguf_read import verbatim
 from gguftool.containers.gguf_records import interpreted
 from gguftool.containers.packed import unpacked
+from gguftool.containers.source import PathLike, open_headers
 from gguftool.core import Model, Shape, Tensor
 from gguftool.errors import GGUFToolError
 from gguftool.run import Executor, Progress

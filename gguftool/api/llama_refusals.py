@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import TypeAlias
 
-from gguftool.api.source import Headers
 from gguftool.containers.gguf_header import padded
 from gguftool.containers.gguf_interleaved import Interleaved
 from gguftool.containers.gguf_read import Shard
 from gguftool.containers.gguf_shards import split_metadata
+from gguftool.containers.source import Headers
 from gguftool.core import Model
 from gguftool.metadata import ValueType, pack_string
 from gguftool.policies.tensors import layer_of

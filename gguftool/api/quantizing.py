@@ -12,7 +12,7 @@ from gguftool.api.writing import Container, Report, Totals, final_tensors, write
 from gguftool.containers.output import OutputFile, check_destinations, write_files
 from gguftool.core import Effort, Model, Plan, Step
 from gguftool.errors import GGUFToolError
-from gguftool.policies import Policy, PolicyOptions
+from gguftool.policies import Policy, PolicyOptions, openvino
 from gguftool.policies.policy_file import policy_text
 from gguftool.run import Executor
 
@@ -45,7 +45,7 @@ class Job:
             sizer = SizeTarget.of(self.route.named.model, options, self._sizes)
             plans = [sizer.smallest()]
         else:
-            plans = [self.route.plan(policy, options) for policy in self.policies]
+            plans = [self._plan(policy) for policy in self.policies]
         if sizer or options.calibrate:
             self._preview(plans, self.force)
         if options.calibrate:
@@ -64,6 +64,12 @@ class Job:
             text = policy_text(plans[0]).encode()
             write_files([OutputFile(Path(options.save_policy), text, len(text))], Executor(1))
         return reports
+
+    def _plan(self, policy: Policy) -> Plan:
+        if not (self.options.imatrix and self.effort is Effort.FAST and policy.family == openvino.FAMILY):
+            return self.route.plan(policy, self.options)
+        plan = self.route.plan(policy, replace(self.options, imatrix=None, include_weights=(), exclude_weights=()))
+        return replace(plan, notes=(*plan.notes, "--effort fast is the backend's own rounding, which uses no imatrix."))
 
     def _check_options(self) -> None:
         options = self.options

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from gguftool.api.distance import distances
-from gguftool.api.source import meant, open_model
+from gguftool.containers.source import meant, open_model
 from gguftool.core import Model
 from gguftool.run import Executor
 

@@ -7,11 +7,11 @@ from pathlib import Path
 
 from gguftool.api.destination import default_output, output_kind, target_of
 from gguftool.api.pipeline import plain_plan
-from gguftool.api.source import PathLike, is_gguf, open_model
 from gguftool.api.writing import Report, write_plans
 from gguftool.containers.checkpoint_read import CONFIG
 from gguftool.containers.packed import COMPRESSED_TENSORS, MODELOPT
 from gguftool.containers.packed.writing import packed_file
+from gguftool.containers.source import PathLike, is_gguf, open_model
 from gguftool.core import Effort, Plan, Tensor
 from gguftool.errors import GGUFToolError, lookup
 from gguftool.formats.affine import Affine

@@ -5,12 +5,12 @@ from __future__ import annotations
 from dataclasses import dataclass
 from pathlib import Path
 
-from gguftool.api.source import PathLike
 from gguftool.api.verbatim import open_gguf
 from gguftool.containers.gguf_shards import whole_path
 from gguftool.containers.gguf_write import gguf_files, shard_files
 from gguftool.containers.output import OutputFile, check_destinations, removals, write_files
 from gguftool.containers.sizes import size_in_bytes
+from gguftool.containers.source import PathLike
 from gguftool.core import Model
 from gguftool.errors import GGUFToolError
 from gguftool.run import Executor, Progress

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from gguftool.api.source import Headers, PathLike, open_headers
 from gguftool.containers.gguf_read import verbatim
+from gguftool.containers.source import Headers, PathLike, open_headers
 from gguftool.core import Model
 from gguftool.errors import GGUFToolError
 

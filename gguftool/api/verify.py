@@ -11,11 +11,11 @@ from pathlib import Path
 from typing import Literal
 
 from gguftool.api.hash import Digest, digest_spans, in_manifest_order
-from gguftool.api.source import Headers, PathLike, is_gguf, locate, open_headers
 from gguftool.api.verbatim import verbatim_model
 from gguftool.containers.gguf_read import Shard, read_shard
 from gguftool.containers.gguf_shards import COUNT_KEY, NUMBER_KEY, SHARD_NAME
 from gguftool.containers.manifest import Entries, by_file, label_text, read_manifest
+from gguftool.containers.source import Headers, PathLike, is_gguf, locate, open_headers
 from gguftool.errors import GGUFToolError
 from gguftool.run import Executor, Progress
 

@@ -46,7 +46,7 @@ def _rounded(quantizer: Quantizer, values: Floats, scales: Scales, hessian: Hess
     offset = None if scales.offset is None else transposed(scales.offset)
     anchors = transposed(_anchors(quantizer, values)) if quantizer.pinned else None
     groups = order // (quantizer.group or columns)
-    limits = np.float32(quantizer._lowest), np.float32(max(quantizer.levels))
+    limits = np.float32(quantizer.lowest), np.float32(max(quantizer.levels))
     tile, rounded = np.empty(_BLOCK * LANES, np.float32), np.empty_like(weights)
     errors = torch.empty(weights.shape, device=shares.device)
     for start in range(0, columns, _BLOCK):
@@ -61,7 +61,7 @@ def _rounded(quantizer: Quantizer, values: Floats, scales: Scales, hessian: Hess
             _NONE if offset is None else offset[groups[block]],
             _NONE if anchors is None else anchors[order[block]],
             limits,
-            quantizer._table,
+            quantizer.table,
             tile,
             rounded[block],
         )

@@ -44,7 +44,7 @@ _OPTIONS = {
     "save_policy": _option(Path | None, "FILE.toml", "Save the chosen types as a policy file, in a dry run too."),
     "target_device": _option(str | None, "cpu|gpu|npu", "The device that an OpenVINO policy plans for. Default: cpu."),
     "imatrix": _option(
-        Path | None, "FILE", "An importance matrix from `gguftool imatrix` or llama-imatrix, GGUF or .dat."
+        str | None, "FILE", "An importance matrix from `gguftool imatrix` or llama-imatrix, GGUF or .dat."
     ),
     "include_weights": _option(_Texts, "TEXT", "Use the imatrix only for tensors with this in their name. Repeatable."),
     "exclude_weights": _option(_Texts, "TEXT", "Use no imatrix for tensors with this in their name. Repeatable."),
@@ -56,7 +56,7 @@ _OPTIONS = {
     "output_tensor_type": _option(str | None, "TYPE", "The type of output.weight, or of a tied embedding."),
     "token_embedding_type": _option(str | None, "TYPE", "The type of the token embedding."),
     "leave_output_tensor": _option(bool, None, "Keep output.weight as it is.", "--leave-output-tensor"),
-    "like": _option(Path | None, "GGUF", "Give each tensor the type that it has in this file."),
+    "like": _option(str | None, "GGUF", "Give each tensor the type that it has in this file, which may be on hf://."),
     "prune_layers": _option(_Texts, "N,N,...", "Remove these layers and renumber the rest.", callback=_layer_numbers),
     "override_kv": _option(_Texts, "KEY=TYPE:VALUE", "Set a metadata key to an int, float, bool or str. Repeatable."),
 }

@@ -30,7 +30,7 @@ def interpreted(stored: Model, thorough: bool = True) -> Model:
     Unless `thorough`, a few rows stand for a tensor. Values never depend on a record, only the type's name does.
     """
     tensors = dict(stored.tensors)
-    for name, grid in _recorded_grids(stored).items():
+    for name, grid in recorded_grids(stored).items():
         if name in tensors and _is_on_grid(tensors[name], grid, thorough):
             tensors[name] = replace(tensors[name], codec=grid)
     for name, tensor in stored.tensors.items():
@@ -40,7 +40,7 @@ def interpreted(stored: Model, thorough: bool = True) -> Model:
     return replace(stored, tensors=tensors, metadata=metadata)
 
 
-def _recorded_grids(model: Model) -> dict[str, CarriedGrid]:
+def recorded_grids(model: Model) -> dict[str, CarriedGrid]:
     names, types = model.metadata.get(GRID_TENSORS_KEY), model.metadata.get(GRID_TYPES_KEY)
     if not (names and types and names.item_type is types.item_type is ValueType.STRING):
         return {}

@@ -82,14 +82,14 @@ class Quantizer:
         measured = hints.importance is not None and not hints.guessed
         count = math.ceil(self.search.candidates * _CANDIDATES[hints.effort] * (2 if measured else 1))
         targets = _targets(self.search, count, rule.lowest, rule.highest, self.offset != NO_OFFSET)
-        found, units = kernels.search.search(values, hints.importance, rule, targets, self._table)
+        found, units = kernels.search.search(values, hints.importance, rule, targets, self.table)
         return Scales(found[0], None if self.offset == NO_OFFSET else found[1], units if rule.groups > 1 else None)
 
     def round(self, values: Floats, scales: Scales, zeros: Floats | None = None, ties_away: bool = False) -> Bytes:
         """The nearest codes. `zeros` gives each group's code for level 0, where that varies."""
         zero = self._zero if zeros is None else zeros
-        limits = self._lowest - min(self.levels), len(self.levels) - 1
-        return kernels.rounding.to_codes(values, scales.scale, scales.offset, zero, limits, self._table, ties_away)
+        limits = self.lowest - min(self.levels), len(self.levels) - 1
+        return kernels.rounding.to_codes(values, scales.scale, scales.offset, zero, limits, self.table, ties_away)
 
     def expand(self, codes: Bytes, scales: Scales) -> Floats:
         return kernels.rounding.to_values(codes, scales.scale, scales.offset, self._zero[0], self._levels)
@@ -98,7 +98,7 @@ class Quantizer:
         return kernels.rounding.to_loss(values, codes, scales.scale, scales.offset, self._zero[0], self._levels)
 
     @cached_property
-    def _lowest(self) -> float:
+    def lowest(self) -> float:
         """Under a positive scale the range is symmetric: 8-bit codes never use -128, since runtimes negate them."""
         return min(self.levels) if self.signed else max(min(self.levels), -max(self.levels))
 
@@ -115,7 +115,7 @@ class Quantizer:
         return np.resize(np.array(self.levels, np.float32), 0 if isinstance(self.levels, range) else 16)
 
     @cached_property
-    def _table(self) -> Floats:
+    def table(self) -> Floats:
         import numpy as np
 
         levels, codes = np.unique(self._levels, return_index=True)
@@ -128,7 +128,7 @@ class Quantizer:
         return Rule(
             group=group,
             groups=two_level.groups,
-            lowest=float(self._lowest),
+            lowest=float(self.lowest),
             highest=float(max(self.levels)),
             offset=self.offset,
             signed=self.signed and self.offset == NO_OFFSET,

@@ -23,7 +23,7 @@ def find_policy(name: str | os.PathLike[str] | None, options: PolicyOptions) -> 
         return target_policy(options)
     policy = None if name is None else _named(os.fspath(name))
     if options.like:
-        return policy_file.like(Path(options.like), policy)
+        return policy_file.like(options.like, policy)
     if policy:
         return policy
     types = (options.tensor_type, options.tensor_type_file, options.output_tensor_type, options.token_embedding_type)

@@ -7,8 +7,8 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
-from pathlib import Path
 
+from gguftool.containers.source import locate
 from gguftool.core import Codec, Model, Plan, Step
 from gguftool.errors import GGUFToolError, about
 from gguftool.metadata import Value, ValueType
@@ -21,7 +21,7 @@ from gguftool.policies.reshaping import parse_overrides, prune
 from gguftool.policies.rules import Rule, apply_rules, parse_rule, read_rules, rule_type
 from gguftool.policies.tensors import EMBEDDINGS, OUTPUT, counted, listing, stored_as
 
-_QUANTIZATION_VERSION = 2
+QUANTIZATION_VERSION = 2
 NEED_IMATRIX = ("iq1_s", "iq1_m", "iq2_xxs", "iq2_xs", "iq2_s", "iq3_xxs")
 
 
@@ -40,7 +40,7 @@ def make_plan(model: Model, policy: str | os.PathLike[str] | Policy | None, opti
     if options.imatrix:
         from gguftool.policies.imatrix import read_imatrix, selected, weighted
 
-        imatrix = selected(read_imatrix(Path(options.imatrix)), options)
+        imatrix = selected(read_imatrix(locate(options.imatrix)), options)
         steps, coverage = weighted(model, steps, imatrix, former_names)
         notes += coverage
         added = imatrix.metadata()
@@ -109,7 +109,7 @@ def _labelled(
     """The model's metadata, brought up to date with what is done to its tensors."""
     if all(step.codec == model.tensors[name].codec for name, step in steps.items()):
         return dict(model.metadata)
-    labels = {"general.quantization_version": _QUANTIZATION_VERSION}
+    labels = {"general.quantization_version": QUANTIZATION_VERSION}
     file_type = _file_type(model, steps) if policy.file_type is None else policy.file_type
     if file_type is not None:
         labels["general.file_type"] = file_type

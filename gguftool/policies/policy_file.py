@@ -12,9 +12,9 @@ from pathlib import Path
 from typing import Any
 
 from gguftool import formats
-from gguftool.containers.gguf_read import merged, read_shards
-from gguftool.containers.gguf_records import interpreted
+from gguftool.containers.gguf_records import recorded_grids
 from gguftool.containers.gguf_shards import whole_path
+from gguftool.containers.source import PathLike, open_headers
 from gguftool.core import Model, Plan, Step
 from gguftool.errors import GGUFToolError, about, lookup
 from gguftool.policies.policy import Policy, PolicyOptions
@@ -103,10 +103,14 @@ def policy_text(plan: Plan) -> str:
     return "\n".join(lines) + "\n"
 
 
-def like(path: Path, base: Policy | None) -> Policy:
-    """Give each tensor its type in the GGUF at `path`. `base` decides for those that it lacks."""
+def like(source: PathLike, base: Policy | None) -> Policy:
+    """Give each tensor its type in another GGUF. `base` decides for those that it lacks."""
     # The header is enough, so the start of a download will do.
-    other = interpreted(merged(read_shards(path)), thorough=False)
+    headers, path = open_headers(source, fetch_weights=False), Path(source)
+    if not headers.gguf:
+        raise GGUFToolError(f"--like {source}: it is not a GGUF")
+    other = headers.model()
+    grids = recorded_grids(other)
 
     def choose(model: Model, options: PolicyOptions) -> dict[str, Step]:
         kept = protected(model)
@@ -121,6 +125,7 @@ def like(path: Path, base: Policy | None) -> Policy:
             if name in other.tensors:
                 # By name, so that NVFP4 gets a global scale even if the other file has none.
                 theirs = other.tensors[name].codec
+                theirs = grids[name] if name in grids and grids[name].carrier == theirs else theirs
                 steps[name] = fitted(model.tensors[name], formats.CODECS.get(theirs.name, theirs), f"as in {path.name}")
         return steps
 
