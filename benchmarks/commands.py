@@ -58,9 +58,9 @@ class Bench:
             write_model(path, SHAPES[shape])
         return path
 
-    def derived(self, shape: str, policy: str) -> Path:
-        if not (path := self.path(shape, policy)).exists():
-            gguftool.requant(self.model(shape), policy, path, effort="fast")
+    def derived(self, shape: str, policy: str, **options: str) -> Path:
+        if not (path := self.path(shape, policy, *options)).exists():
+            gguftool.requant(self.model(shape), policy, path, effort="fast", **options)
         return path
 
     def shards(self, shape: str) -> Path:
@@ -108,16 +108,22 @@ class Bench:
         yield self.beside_copy(shape, "split", output=self.out, split_max_size="500M")
         yield self.beside_copy(shape, "merge", self.shards(shape), like=self.model(shape), output=self.out)
 
+    def repacks(self, shape: str) -> Iterator[Job]:
+        """The embedding stays BF16, which every layout holds, so that about as many bytes go out as come in."""
+        nvfp4, grid = (self.derived(shape, policy, token_embedding_type="keep") for policy in ("nvfp4", "q4_sym128"))
+        packed = self.outputs / "out.safetensors"
+        yield replace(self.beside_copy(shape, "repack-nvfp4", nvfp4, output=packed), cold=True)
+        for layout in ("compressed-tensors", "openvino"):
+            job = self.beside_copy(shape, "convert", grid, layout=layout, output=packed)
+            yield replace(job, title=f"{job.title} q4_sym128 to {layout}", cold=True)
+
     def targets(self) -> Iterator[Job]:
         big = "1.24 B"
         yield from (self.quantize(big, "q4_k_m", imatrix) for imatrix in (False, True))
         yield from (self.requantize(big), self.dequant(big), self.inspect(big))
         yield from (self.hash(big, "sha256"), self.hash(big, "xxh64"), *self.file_tools(big))
         yield replace(self.beside_copy(big, "diff", self.model(big), self.derived(big, "q4_k_m")), cold=True)
-        yield replace(
-            self.beside_copy(big, "repack-nvfp4", self.derived(big, "nvfp4"), output=self.outputs / "out.safetensors"),
-            cold=True,
-        )
+        yield from self.repacks(big)
         peer = [sys.executable, "-c", LOAD_AND_SAVE, self.checkpoint, self.outputs]
         yield Job(
             "SmolLM2: `convert`", "convert", [self.checkpoint], peer, {"output": self.out}, peer_name="transformers"
@@ -131,7 +137,7 @@ class Bench:
     def presets(self) -> Iterator[Job]:
         for preset in (*PRESETS, "tq2_0", "mxfp4_moe"):
             shape = "69 M" if preset.startswith("iq") else "1.24 B"
-            yield replace(self.quantize(shape, preset, imatrix=preset in NEED_IMATRIX), cold=False)
+            yield replace(self.quantize(shape, preset, imatrix=preset in NEED_IMATRIX), brief=True)
 
     def width(self) -> Iterator[Job]:
         for shape in WIDTH:
@@ -144,9 +150,9 @@ class Bench:
     def size(self) -> Iterator[Job]:
         for shape in ("1.24 B", "12 B"):
             job = self.quantize(shape, "q4_k_m")
-            yield replace(job, peer=["cat", self.model(shape)], peer_name="read the input", cold=False)
+            yield replace(job, peer=["cat", self.model(shape)], peer_name="read the input", brief=True)
         job = self.quantize("1.24 B", "q4_k_m", imatrix=True)
-        yield replace(job, peer=[*job.arguments(), "--threads", 1], peer_name="one thread", cold=False)
+        yield replace(job, peer=[*job.arguments(), "--threads", 1], peer_name="one thread", brief=True)
 
 
 def main() -> None:

@@ -30,6 +30,8 @@ class Job:
     """The command's options, where they differ from the keywords."""
     peer_name: str = ""
     cold: bool = True
+    brief: bool = False
+    """Whether to time only the warm command and its peer."""
 
     def arguments(self) -> list[object]:
         derived = [part for key, value in self.options.items() for part in (f"--{key.replace('_', '-')}", value)]
@@ -82,13 +84,13 @@ def measure(job: Job, outputs: Path) -> str:
 
     # The API goes first: its first call fills the kernel cache, and the page cache with the input.
     best_of(1, call, outputs)
-    api_seconds, _ = best_of(1, call, outputs)
-    seconds, megabytes = best_of(3, lambda: run_process(job.arguments()), outputs)
-    written = sum(path.stat().st_size for path in outputs.rglob("*") if path.is_file())
+    api_seconds = "-" if job.brief else f"{best_of(1, call, outputs)[0]:.2f}"
+    seconds, megabytes = best_of(2 if job.brief else 3, lambda: run_process(job.arguments()), outputs)
+    written = 0 if job.brief else sum(path.stat().st_size for path in outputs.rglob("*") if path.is_file())
     disk = f"{best_of(1, lambda: write_and_sync(outputs / 'bytes', written), outputs)[0]:.2f}" if written else "-"
-    cold_seconds = f"{best_of(1, cold, outputs)[0]:.2f}" if job.cold else "-"
+    cold_seconds = f"{best_of(1, cold, outputs)[0]:.2f}" if job.cold and not job.brief else "-"
     peer_seconds, peer_megabytes = best_of(2, lambda: run_process(job.peer), outputs)
     shutil.rmtree(outputs)
-    ours = f"{seconds:.2f} | {cold_seconds} | {api_seconds:.2f} | {megabytes:.0f}"
+    ours = f"{seconds:.2f} | {cold_seconds} | {api_seconds} | {megabytes:.0f}"
     peer = f"{job.peer_name or job.peer[0]} | {peer_seconds:.2f} | {peer_megabytes:.0f}"
     return f"| {job.title} | {ours} | {peer} | {peer_seconds / seconds:.1f}x | {disk} |"

@@ -30,7 +30,7 @@ def test_the_workflow_makes_a_model_that_llama_gguf_hash_verifies(tmp_path):
 
 @pytest.mark.parametrize(
     "module",
-    "check diff edit hash inspect openvino_load policies split stats types values verify writing".split(),  # noqa: SIM905
+    "check diff edit eval hash imatrix inspect openvino_load policies split stats types values verify writing".split(),  # noqa: SIM905
 )
 def test_every_json_field_is_documented(module):
     page, members = (ROOT / "docs/json.md").read_text("utf-8"), vars(importlib.import_module(f"gguftool.api.{module}"))

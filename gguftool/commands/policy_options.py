@@ -13,7 +13,7 @@ from gguftool.core import Effort
 Command = TypeVar("Command", bound=Callable[..., None])
 
 EffortOption = Annotated[
-    Effort, typer.Option(case_sensitive=False, help="How hard the encoders search. fast only rounds.")
+    Effort, typer.Option(case_sensitive=False, help="How hard the encoders search. fast is plain rounding, or nearly.")
 ]
 
 
