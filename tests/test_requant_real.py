@@ -22,8 +22,7 @@ def outputs(tmp_path_factory):
 
 @pytest.mark.parametrize("policy", POLICIES)
 def test_llama_cpp_runs_it(policy, outputs):
-    options = ("-p", PROMPT, "-n", 6, "--temp", 0, "-t", 1, "-c", 256, "-no-cnv")
-    assert CONTINUATION in peers.run("llama-completion", "-m", outputs[policy], *options).stdout
+    assert CONTINUATION in peers.run("llama-simple", "-m", outputs[policy], "-n", 6, PROMPT).stdout
 
 
 @pytest.mark.parametrize("policy", POLICIES)

@@ -33,8 +33,8 @@ def llama_scores(original, quantized, text, context=128):
 def llama_divergence(model, logits, context, threads=1):
     """What llama-perplexity --kl-divergence prints about a model, given the file of the original's logits."""
     arguments = ("--kl-divergence", "--kl-divergence-base", logits, "-c", context, "-b", context, "-t", threads)
-    # On a busy machine, it may exit before its logging thread has printed the last lines.
-    for _ in range(8):
+    # It does not wait for its logging thread: on a busy machine, most runs on a tiny model lose their last lines.
+    for _ in range(300):
         done = peers.run("llama-perplexity", "-m", model, *arguments)
         if "Same top p:" in done.stdout:
             break
