@@ -74,7 +74,7 @@ def _read_gguf(path: Path) -> Imatrix:
     model = read_gguf(path)
     names = [name.removesuffix(_SUMS) for name in model.tensors if name.endswith(_SUMS)]
     if not names:
-        raise GGUFToolError(f"{path} is a GGUF file but not an imatrix. llama-imatrix makes one")
+        raise GGUFToolError(f"{path} is a GGUF file but not an imatrix. `gguftool imatrix` makes one")
     entries = {}
     for name in names:
         sums, counts = model.tensors[name + _SUMS], model.tensors.get(name + _COUNTS)
@@ -93,7 +93,7 @@ def _read_dat(path: Path, file: BinaryIO) -> Imatrix:
 
     def present(length: int) -> int:
         if not 0 <= length <= stored.size - file.tell():
-            raise GGUFToolError("not an imatrix, or cut short. llama-imatrix makes one")
+            raise GGUFToolError("not an imatrix, or cut short. `gguftool imatrix` makes one")
         return length
 
     def take(length: int) -> bytes:
@@ -111,7 +111,7 @@ def _read_dat(path: Path, file: BinaryIO) -> Imatrix:
         if not name:
             break
     if not entries or "" in entries:
-        raise GGUFToolError("not an imatrix, or an empty one. llama-imatrix makes one")
+        raise GGUFToolError("not an imatrix, or an empty one. `gguftool imatrix` makes one")
     if file.tell() == stored.size:
         return Imatrix(path, entries)
     chunks = max(0, number())
