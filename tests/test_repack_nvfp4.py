@@ -1,4 +1,5 @@
 import json
+import re
 
 import gguf
 import numpy as np
@@ -75,7 +76,8 @@ def test_a_checkpoint_comes_back_with_the_same_bytes(name, plain, tmp_path):
     assert (1 / (1 / scales) != scales).any()
     route = {"1.gguf": None, "2": "modelopt", "3.gguf": None, "4.safetensors": "modelopt", "5": "compressed-tensors"}
     for output, layout in route.items():
-        assert gguftool.repack_nvfp4(path, tmp_path / output, layout=layout, verify=True).mismatches == []
+        report = gguftool.repack_nvfp4(path, tmp_path / output, layout=layout, keep_codes=True, verify=True)
+        assert report.mismatches == []
         path = tmp_path / output
     assert packed.raw(packed.load(path)) == packed.raw(packed.load(source))
     assert ggufs.tensors_of(tmp_path / "1.gguf") == ggufs.tensors_of(tmp_path / "3.gguf")
@@ -89,7 +91,7 @@ def test_the_library_reads_our_modelopt(activations, plain, tmp_path):
     fp8 = r".*0.self_attn.o_proj.weight", FP8 | {"strategy": "channel"}
     rules = [fp8, (LINEAR, NVFP4)][activations:]
     source = packed.compress(plain["llama"], tmp_path / "source", *rules, activations=activations)
-    gguftool.repack_nvfp4(source, tmp_path / "out", layout="ModelOpt")
+    gguftool.repack_nvfp4(source, tmp_path / "out", layout="ModelOpt", keep_codes=True)
     stated = json.loads((tmp_path / "out/hf_quant_config.json").read_text())
     assert stated["quantization"]["quant_algo"] == ("NVFP4" if activations else "MIXED_PRECISION")
     converter = converters.ModelOptConverter.from_pretrained(str(tmp_path / "out"))
@@ -98,7 +100,7 @@ def test_the_library_reads_our_modelopt(activations, plain, tmp_path):
     for name, tensor in expected.items():
         torch.testing.assert_close(found[name].float().flatten(), tensor.float().flatten(), rtol=ONE_ROUNDING, atol=0)
 
-    gguftool.repack_nvfp4(tmp_path / "out", tmp_path / "back")
+    gguftool.repack_nvfp4(tmp_path / "out", tmp_path / "back", keep_codes=True)
     assert packed.raw(packed.load(tmp_path / "back")) == packed.raw(expected)
 
 
@@ -112,8 +114,9 @@ def test_transformers_gives_the_logits_that_llama_cpp_gives(plain, tmp_path):
 
 @pytest.mark.parametrize("name", ["qwen2", "mixtral"])
 def test_quantizing_to_a_folder_covers_every_layer_and_shares_fused_scales(name, plain, tmp_path):
-    [report] = gguftool.requant(plain[name], "nvfp4", tmp_path / "out", layout="compressed-tensors", verify=True)
+    [report] = gguftool.requant(plain[name], "nvfp4", tmp_path / "first", layout="modelopt", verify=True)
     assert report.mismatches == []
+    gguftool.repack_nvfp4(tmp_path / "first", tmp_path / "out", keep_codes=True)
     tensors, original = packed.load(tmp_path / "out"), packed.load(plain[name])
     scale = {
         n.removeprefix("model.layers.1.").split(".weight")[0]: t.item() for n, t in tensors.items() if "global" in n
@@ -127,6 +130,83 @@ def test_quantizing_to_a_folder_covers_every_layer_and_shares_fused_scales(name,
     for weight, values in packed.decompress(tmp_path / "out").items():
         assert relative_error(values, original[weight].float().numpy()) == pytest.approx(reported[weight], 1e-3)
         assert (0.05 < reported[weight] < 0.11) == (f"{weight}_packed" in tensors)
+
+
+def fused_scales(folder, pattern):
+    return {t.item() for name, t in packed.load(folder).items() if re.fullmatch(pattern, name)}
+
+
+def test_deepseeks_latent_projections_share_a_scale(tmp_path):
+    source = tiny_checkpoint(tmp_path / "plain", "deepseek_v3", "bfloat16")
+    gguftool.requant(source, "nvfp4", tmp_path / "out", layout="modelopt")
+    pattern = r"model.layers.0.self_attn.(q_a_proj|kv_a_proj_with_mqa).weight_scale_2"
+    assert sum(bool(re.fullmatch(pattern, name)) for name in packed.load(tmp_path / "out")) == 2
+    assert len(fused_scales(tmp_path / "out", pattern)) == 1
+
+
+@pytest.mark.parametrize("through_gguf", [False, True])
+def test_fused_layers_get_the_one_global_scale_that_vllm_uses(through_gguf, plain, tmp_path):
+    source = packed.compress(plain["llama"], tmp_path / "source", (LINEAR, NVFP4))
+    expected, qkv = packed.decompress(source), r"model.layers.0.self_attn.[qkv]_proj.weight_global_scale"
+    assert len(fused_scales(source, qkv)) == 3
+    given = gguftool.repack_nvfp4(source).files[0] if through_gguf else source
+    with pytest.raises(GGUFToolError, match=r"that vLLM gives a fused layer would round it"):
+        gguftool.repack_nvfp4(given, tmp_path / "out", lossless=True)
+
+    report = gguftool.repack_nvfp4(given, tmp_path / "out", verify=True)
+    assert report.mismatches == []
+    for pattern in (qkv, r"model.layers.1.mlp.(gate|up)_proj.weight_global_scale"):
+        assert len(fused_scales(tmp_path / "out", pattern)) == 1
+    found, before, after = packed.decompress(tmp_path / "out"), *map(packed.load, (source, tmp_path / "out"))
+    assert all(after[name].equal(codes) for name, codes in before.items() if name.endswith("_packed"))
+    for tensor in (tensor for tensor in report.tensors if tensor.name in expected):
+        assert relative_error(found[tensor.name], expected[tensor.name]) == pytest.approx(tensor.error, 1e-3, 1e-6)
+    assert 0 < max(tensor.error for tensor in report.tensors) < 2**-4
+    # The part with the largest blocks stays exact.
+    assert sum(not tensor.exact for tensor in report.tensors if ".0.self_attn" in tensor.name) == 2
+
+
+def test_global_scales_that_differ_by_powers_of_two_are_shared_exactly(tmp_path):
+    torch = peers.module("torch")
+    tensors = {}
+    for part, scale, least, most in (("q", 3.0, 1, 0x40), ("k", 3.0 * 2**12, 0x60, 0x7E), ("v", 3.0 / 4, 1, 0x20)):
+        scales = torch.linspace(least, most, 32).to(torch.uint8).view(torch.float8_e4m3fn).reshape(8, 4)
+        codes = torch.arange(256).to(torch.uint8).reshape(8, 32)
+        parts = {"packed": codes, "scale": scales, "global_scale": torch.tensor([scale])}
+        tensors |= {f"a.{part}_proj.weight_{name}": tensor for name, tensor in parts.items()}
+    source = packed.save(tensors, tmp_path / "source", None, {"quant_method": "compressed-tensors"})
+    assert gguftool.repack_nvfp4(source, tmp_path / "out", lossless=True, verify=True).mismatches == []
+    assert len(fused_scales(tmp_path / "out", ".*global_scale")) == 1
+
+
+def test_a_fused_layer_that_is_only_partly_nvfp4_becomes_floats(plain, tmp_path):
+    fp8 = r".*0.self_attn.v_proj.weight", FP8 | {"strategy": "channel"}
+    source = packed.compress(plain["llama"], tmp_path / "source", fp8, (LINEAR, NVFP4))
+    report = gguftool.repack_nvfp4(source, tmp_path / "out")
+    fused = [tensor for tensor in report.tensors if re.search(r"0.self_attn.[qkv]_proj.weight", tensor.name)]
+    assert [(tensor.type, tensor.exact) for tensor in fused] == [("f32", True)] * 3
+
+
+def test_experts_that_transformers_would_misread_are_refused(plain, tmp_path):
+    quantized = gguftool.convert(plain["qwen3_moe"], tmp_path / "model.gguf", policy="nvfp4").files[0]
+    for source, policy in ((quantized, None), (plain["qwen3_moe"], "nvfp4")):
+        with pytest.raises(GGUFToolError, match=r"ignores the global scale of nvfp4 experts.*--layout modelopt"):
+            gguftool.convert(source, tmp_path / "out", policy=policy, layout="compressed-tensors")
+    assert not (tmp_path / "out").exists()
+    assert gguftool.repack_nvfp4(quantized, tmp_path / "mo", layout="modelopt", lossless=True).total.error == 0
+
+    # Once transformers gets these right, the refusal can go.
+    gguftool.repack_nvfp4(quantized, tmp_path / "kept", keep_codes=True, lossless=True)
+    ids, expected = llama_logits(quantized)
+    assert relative_error(packed.logits(tmp_path / "kept", ids), expected) > 0.5
+
+
+def test_a_lone_file_quantized_for_vllm_gives_llama_cpp_no_scale_that_it_ignores(plain, tmp_path):
+    floats = gguftool.convert(plain["qwen2"], tmp_path / "floats.gguf").files[0]
+    gguftool.requant(floats, "nvfp4", tmp_path / "lone.safetensors", layout="compressed-tensors")
+    output = gguftool.repack_nvfp4(tmp_path / "lone.safetensors").files[0]
+    assert [gguf_types(output)[f"blk.0.{name}.weight"] for name in ("attn_q", "ffn_up")] == ["nvfp4", "f32"]
+    assert not [key for key in gguf.GGUFReader(output).fields if "not_for" in key]
 
 
 def test_a_scale_that_llama_cpp_would_ignore_is_never_written_by_default(plain, tmp_path):

@@ -2,33 +2,32 @@
 
 from __future__ import annotations
 
-import math
-from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable
 from dataclasses import replace
-from typing import TypeAlias
 
 import numpy as np
 
+from gguftool.api.loaders import Forms, meet_loaders
 from gguftool.containers.packed import MODELOPT, OPENVINO, modelopt, modules, openvino
+from gguftool.containers.packed.compressed_tensors import common_scheme
 from gguftool.containers.packed.nvfp4 import INPUT_SCALE, global_scales
 from gguftool.containers.packed.parts import stem_of
 from gguftool.core import Codec, Model, Plan, Step, Tensor
 from gguftool.errors import GGUFToolError
-from gguftool.formats.affine import U8, Affine, affine_of
+from gguftool.formats.affine import Affine, affine_of
 from gguftool.formats.foreign import PAIRED_NVFP4, Foreign, ScaledFP8
 from gguftool.formats.fp4 import NVFP4_BLOCKS, SCALED_NVFP4
 from gguftool.formats.moves import move_between
 from gguftool.formats.plain import BF16, F16, F32, Plain
+from gguftool.metadata import Value, ValueType
 from gguftool.policies.global_scales import llama_applies_scale
 from gguftool.policies.tensors import counted, fell_back, has_llama_names, listing
 from gguftool.run import Executor
 
-Forms: TypeAlias = dict[str, Codec | None]
-"""The codec that a layout holds each tensor's codes in; None for one that it takes as floats."""
+NOT_FOR_LLAMA_KEY = "gguftool.nvfp4.not_for_llama_cpp"
+"""Under GGUF's names, a packed file usually came from a GGUF. This says that its global scales never were in one."""
 
 _NVFP4 = PAIRED_NVFP4.name
-_HEAD = f"{modules.HEAD}.weight"
 
 
 def survives(tensor: Tensor, codec: Plain) -> bool:
@@ -86,14 +85,23 @@ def for_gguf(plan: Plan, *, exact: bool = False, keep_codes: bool = False) -> Pl
         f"{model.get('general.architecture')}, so they are decoded: {listing(unscaled)}. For a runtime that does, "
         "`gguftool repack-nvfp4 --keep-codes` keeps them."
     )
-    return Plan(model, steps, (*plan.notes, note) if unscaled else plan.notes)
+    metadata = {key: value for key, value in model.metadata.items() if key != NOT_FOR_LLAMA_KEY}
+    return Plan(replace(model, metadata=metadata), steps, (*plan.notes, note) if unscaled else plan.notes)
+
+
+def marked_as_not_for_llama(plan: Plan) -> Plan:
+    """If the plan has a global scale where llama.cpp would not apply one."""
+    if all(_may_have_scale(plan.model, name) for name, step in plan.steps.items() if step.codec.needs_peak):
+        return plan
+    metadata = {**plan.model.metadata, NOT_FOR_LLAMA_KEY: Value.of(ValueType.BOOL, True)}
+    return replace(plan, model=replace(plan.model, metadata=metadata))
 
 
 def _may_have_scale(model: Model, name: str) -> bool:
     return llama_applies_scale(model, name) or not has_llama_names(model)
 
 
-def for_layout(plan: Plan, layout: str, loadable: bool) -> Plan:
+def for_layout(plan: Plan, layout: str, loadable: bool, keep_codes: bool = False) -> Plan:
     """If it is to be `loadable`, only what transformers and vLLM can hold packed is packed."""
     tensors, steps = plan.model.tensors, dict(plan.steps)
     wanted = [name for name, step in steps.items() if not isinstance(step.codec, Plain)]
@@ -101,8 +109,8 @@ def for_layout(plan: Plan, layout: str, loadable: bool) -> Plan:
     forms: Forms = {name: _form(plan, name, layout) if name in placed else None for name in tensors}
     unheld = [name for name in wanted if name in placed and not forms[name]]
     _check_policy(plan, layout, unheld)
-    notes = list(_meet_runtimes(plan, forms)) if loadable else []
-    if not any(forms.values()) or (layout == MODELOPT and PAIRED_NVFP4 not in forms.values()):
+    notes = meet_loaders(plan, forms, layout, keep_codes) if loadable else []
+    if not any(forms.values()) or (layout == MODELOPT and _NVFP4 not in (form.name for form in forms.values() if form)):
         types = ", ".join(sorted({steps[name].codec.name for name in wanted})) or "floats"
         remedy = "nvfp4" if layout == MODELOPT else "q4_sym128"
         raise GGUFToolError(
@@ -140,9 +148,11 @@ def _form(plan: Plan, name: str, layout: str) -> Codec | None:
     if isinstance(codec, ScaledFP8):
         has_input_scale = stem_of(name) + INPUT_SCALE in plan.model.tensors
         known = layout != MODELOPT or modelopt.algorithm_for(codec, has_input_scale)
-        return codec if known and plan.model.tensors[name].matrices == 1 and codec.scale.block_bytes > 1 else None
+        # Both layouts' FP8 is E4M3 under 16-bit or 32-bit scales.
+        is_usual = codec.number.name == "f8_e4m3" and codec.scale.block_bytes > 1
+        return codec if known and is_usual and plan.model.tensors[name].matrices == 1 else None
     grid = affine_of(codec) if layout != MODELOPT else None
-    return _common([grid]) if grid else None
+    return common_scheme([grid]) if grid else None
 
 
 def _check_policy(plan: Plan, layout: str, unheld: Iterable[str]) -> None:
@@ -156,69 +166,6 @@ def _check_policy(plan: Plan, layout: str, unheld: Iterable[str]) -> None:
             f"the {layout} layout has no {types}, which the policy gives to {listing(layers)}. "
             f"Choose a policy such as {usual}; --pure keeps a preset to its own type"
         )
-
-
-def _common(grids: list[Affine], symmetric: bool = False) -> Affine | None:
-    """The smallest of compressed-tensors' integer schemes that holds them all."""
-    groups = [grid.group for grid in grids if grid.group]
-    group = math.gcd(*groups) if groups else None
-    scale = grids[0].scale if len({grid.scale for grid in grids}) == 1 else F32
-    # vLLM's kernels have zero points only at 4 bits, so 8 bits without them come first.
-    schemes = (Affine(bits, group, zero, scale) for bits in (4, 8) for zero in ([None] if symmetric else [None, U8]))
-    return next((scheme for scheme in schemes if all(map(scheme.holds, grids))), None)
-
-
-def _meet_runtimes(plan: Plan, forms: Forms) -> Iterator[str]:
-    """Change the forms so that weights which a runtime holds as one share a scheme. Yield notes on it."""
-    groups, before = defaultdict(list), dict(forms)
-    for name, tensor in plan.model.tensors.items():
-        if modules.is_linear(name, tensor):
-            groups[modules.scheme_group(name)].append(name)
-    clashing = [name for names in groups.values() for name in _unify(forms, names)]
-    # transformers takes one scheme for the experts of all layers.
-    _unify(forms, [name for name, form in forms.items() if modules.is_expert(name) and isinstance(form, Affine)])
-    if changed := [name for name in forms if forms[name] != before[name]]:
-        yield (
-            "Runtimes need one scheme for fused layers, and one without zero points for experts. So a wider type, "
-            f"with the same values, holds {counted(changed)}: {listing(changed)}."
-        )
-    # Most loaders expect floats in the head, and some take one scheme for all modules.
-    layers = [form for name, form in forms.items() if name != _HEAD]
-    if isinstance(forms.get(_HEAD), Affine) and forms[_HEAD] not in layers:
-        forms[_HEAD] = forms[_HEAD] if isinstance(plan.steps[_HEAD].codec, Foreign) else None
-    if any(modules.is_expert(name) and form == PAIRED_NVFP4 for name, form in forms.items()):
-        yield (
-            "transformers 5.27 ignores the global scale of nvfp4 experts, whoever wrote them, and computes nonsense. "
-            "Run this in vLLM, or `gguftool dequant` it for transformers."
-        )
-    if clashing:
-        yield f"vLLM will not load this, as it fuses layers of which only some are nvfp4: {listing(clashing)}."
-    if unshared := _unshared_scales(plan, forms):
-        yield (
-            f"vLLM fuses these layers under one global scale, but the input gives them several: {listing(unshared)}. "
-            "For vLLM, quantize the original with --policy nvfp4, which shares them."
-        )
-
-
-def _unify(forms: Forms, names: list[str]) -> list[str]:
-    """Return the names if they cannot agree without giving up NVFP4's codes."""
-    distinct = list(dict.fromkeys(forms[name] for name in names))
-    grids = [form for form in distinct if isinstance(form, Affine)]
-    if grids and len(grids) == len(distinct):
-        forms |= dict.fromkeys(names, _common(grids, symmetric=modules.is_expert(names[0])))
-    elif len(distinct) > 1 and PAIRED_NVFP4 in distinct:
-        return names
-    elif len(distinct) > 1:
-        forms |= dict.fromkeys(names)
-    return []
-
-
-def _unshared_scales(plan: Plan, forms: Mapping[str, Codec | None]) -> list[str]:
-    scales: dict[str, dict[str, float]] = defaultdict(dict)
-    for name, tensor in plan.model.tensors.items():
-        if forms[name] == PAIRED_NVFP4 and tensor.codec.name == _NVFP4 and modules.fused_name(name) != name:
-            scales[modules.fused_name(name)][name] = global_scales(tensor).item()
-    return [name for fused in scales.values() if len(set(fused.values())) > 1 for name in fused]
 
 
 def without_idle_input_scales(plan: Plan) -> Plan:

@@ -39,6 +39,8 @@ class Route:
         """Under the output's names, and in the types that it can hold."""
         plan = _in_target_names(plan, self.renamed(plan.model)) if self._is_for_transformers else plan
         plan = replace(plan, notes=self.named.notes + plan.notes)
+        if self._is_for_transformers and plan.model.naming == "gguf":
+            plan = fitting.marked_as_not_for_llama(plan)
         return _fitted(plan, self.target, self.source.naming == "gguf", by_policy=True)
 
     def renamed(self, model: Model) -> Conversion:
@@ -75,7 +77,8 @@ def _fitted(plan: Plan, target: Target, from_gguf: bool, by_policy: bool) -> Pla
         plan = fitting.for_gguf(plan, exact=target.exact, keep_codes=target.keep_codes)
         plan = plan if by_policy or from_gguf else replace(plan, model=labelled(plan.model, final_tensors(plan)))
     elif target.layout:
-        plan = fitting.for_layout(plan, target.layout, loadable=target.kind == "folder" and plan.model.naming != "gguf")
+        loadable = target.kind == "folder" and plan.model.naming != "gguf"
+        plan = fitting.for_layout(plan, target.layout, loadable, target.keep_codes)
     else:
         plan = fitting.for_plain_safetensors(plan)
     if (from_gguf or by_policy) and plan.model.naming == "checkpoint":

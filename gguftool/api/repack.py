@@ -6,6 +6,7 @@ from functools import partial
 from pathlib import Path
 
 from gguftool.api.destination import default_output, output_kind, target_of
+from gguftool.api.fitting import NOT_FOR_LLAMA_KEY
 from gguftool.api.pipeline import plain_plan
 from gguftool.api.writing import Report, write_plans
 from gguftool.containers.checkpoint_read import CONFIG
@@ -38,6 +39,7 @@ def repack_nvfp4(
     """Move an NVFP4 model between GGUF, compressed-tensors and ModelOpt, keeping its codes and scales.
 
     Without `output` or `layout`, a GGUF becomes a compressed-tensors folder beside it, and a checkpoint a GGUF.
+    With `keep_codes` they are kept even where llama.cpp, vLLM or transformers would misread their global scales.
     """
     executor = Executor(threads, progress)
     layout = layout and lookup("layout", layout, {name: name for name in (COMPRESSED_TENSORS, MODELOPT)})
@@ -48,6 +50,8 @@ def repack_nvfp4(
             "`gguftool convert` moves other packed weights"
         )
     to_safetensors = output_kind(Path(output)) != "gguf" if output else is_gguf(model.sources[0])
+    # A file that came from a GGUF goes back to what it was.
+    goes_back = model.naming == "gguf" and not (to_safetensors or layout or NOT_FOR_LLAMA_KEY in model.metadata)
     target = target_of(
         output,
         layout or (COMPRESSED_TENSORS if to_safetensors else None),
@@ -55,8 +59,7 @@ def repack_nvfp4(
         raw=raw or (model.naming == "checkpoint" and CONFIG not in model.files),
         pre_tokenizer=pre_tokenizer,
         exact=True,
-        # A file that came from a GGUF goes back to what it was.
-        keep_codes=keep_codes or model.naming == "gguf",
+        keep_codes=keep_codes or goes_back,
     )
     path = Path(output) if output else default_output(source, target.ending(None if target.layout else "nvfp4"))
     plan, container = plain_plan(model, target), target.container(split_max_size)

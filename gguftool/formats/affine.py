@@ -9,10 +9,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gguftool import formats
-from gguftool.core import DATA, LOSS, Bytes, Codec, Floats, Parts, Shape
-from gguftool.errors import GGUFToolError
+from gguftool.core import DATA, Bytes, Codec, Floats, Parts, Shape
 from gguftool.formats import kernels
-from gguftool.formats.foreign import Foreign, Move, plain
+from gguftool.formats.foreign import Foreign, Move, plain, with_loss
 from gguftool.formats.grids import CODES, SCALES, ZEROS, CarriedGrid, Grid, zero_points
 from gguftool.formats.legacy import Q4_0, Q4_1, Q5_0, Q8_0
 from gguftool.formats.openvino_native import Extracted, extract
@@ -116,7 +115,7 @@ class Affine(Foreign):
     def _with_half_scales(self, widen: Move, target: Affine, parts: Parts) -> Parts:
         halves = as_halves(parts[SCALES])
         moved = widen({**parts, SCALES: halves})
-        return moved if _same(halves, parts[SCALES]) else _with_loss(moved, target, self.decode(parts))
+        return moved if _same(halves, parts[SCALES]) else with_loss(moved, target, self.decode(parts))
 
     def _in_blocks(self, blocks: ScalarBlocks, parts: Parts) -> Parts:
         codes = parts[CODES] if blocks == Q4_1 else self.centred(parts, _SYMMETRIC_BITS[blocks])
@@ -131,7 +130,7 @@ class Affine(Foreign):
             exact &= _same(halves, numbers)
             records[field] = _repeated(halves, len(records) // halves.size).reshape(-1)
         moved = blocks.parts(records, len(codes))
-        return moved if exact else _with_loss(moved, blocks, self.decode(parts))
+        return moved if exact else with_loss(moved, blocks, self.decode(parts))
 
 
 def _repeated(numbers: NDArray[Any], times: int) -> NDArray[Any]:
@@ -154,14 +153,6 @@ def as_halves(numbers: NDArray[Any]) -> NDArray[np.float16]:
 
 def _same(halves: NDArray[np.float16], numbers: NDArray[Any]) -> bool:
     return halves is numbers or np.array_equal(widened(halves), widened(numbers))
-
-
-def _with_loss(parts: Parts, codec: Codec, original: Floats) -> Parts:
-    with np.errstate(over="ignore", invalid="ignore"):
-        loss = kernels.measure.loss(original, codec.decode(parts))
-    if not np.isfinite(loss).all():
-        raise GGUFToolError(f"it has a scale that is not finite, or is too large for the f16 of {codec}")
-    return {**parts, LOSS: loss}
 
 
 def affine_of(codec: Codec) -> Affine | None:
@@ -199,11 +190,11 @@ def extraction(source: Codec, target: Affine) -> Move:
     def move(parts: Parts) -> Parts:
         found, values = extract(source, parts, expert=True), source.decode(parts)
         if found.zeros is None:
-            return _with_loss({CODES: found.codes.view(np.uint8) ^ 0x80, SCALES: found.scales}, target, values)
+            return with_loss({CODES: found.codes.view(np.uint8) ^ 0x80, SCALES: found.scales}, target, values)
         codes, scales, zeros = found.codes.reshape(*found.scales.shape, -1), found.scales, found.zeros
         # Where a group is all offset, no zero point reaches it. One step of its own size does.
         flat = (scales == 0) | ~np.isfinite(zeros)
         codes[flat], zeros[flat], scales[flat] = 1, 0, values.reshape(codes.shape)[flat].mean(axis=-1)
-        return _with_loss({CODES: found.codes, SCALES: scales, ZEROS: zeros}, target, values)
+        return with_loss({CODES: found.codes, SCALES: scales, ZEROS: zeros}, target, values)
 
     return move

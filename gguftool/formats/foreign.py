@@ -10,8 +10,9 @@ from typing import TypeAlias
 import numpy as np
 
 from gguftool import formats
-from gguftool.core import DATA, Bytes, Codec, Floats, Parts, Shape
+from gguftool.core import DATA, LOSS, Bytes, Codec, Floats, Parts, Shape
 from gguftool.errors import GGUFToolError
+from gguftool.formats import kernels
 from gguftool.formats.bitfields import unpack_bits
 from gguftool.formats.fp4 import GLOBAL_SCALE, NVFP4, NVFP4_BLOCKS, SCALED_NVFP4
 from gguftool.formats.grids import CODES, SCALES
@@ -131,6 +132,36 @@ class PairedNVFP4(Foreign):
         records["scales"].view(np.uint32)[:] = parts[SCALES].view(np.uint32).reshape(-1, 1)
         pairs_in(NVFP4_BLOCKS).pack(parts[CODES], records)
         return {**NVFP4_BLOCKS.parts(records, len(parts[CODES])), GLOBAL_SCALE: parts[GLOBAL_SCALE]}
+
+
+class FusedNVFP4(PairedNVFP4):
+    """NVFP4 under a given global scale. Moving into it keeps the codes, and rounds each block's scale to make up."""
+
+    def __init__(self, global_scale: float) -> None:
+        self.global_scale = global_scale
+
+    def __repr__(self) -> str:
+        return f"{self.name} under the one global scale that vLLM gives a fused layer"
+
+    def rescaled(self, parts: Parts) -> Parts:
+        """From rows of one matrix."""
+        steps = NVFP4_BLOCKS.byte_values[:0x7F].astype(np.float64)
+        wanted = steps * (float(parts[GLOBAL_SCALE][0, 0]) / self.global_scale)
+        nearest = np.searchsorted((steps[:-1] + steps[1:]) / 2, wanted).astype(np.uint8)
+        scales = {
+            SCALES: nearest.take(parts[SCALES]),
+            GLOBAL_SCALE: np.full_like(parts[GLOBAL_SCALE], self.global_scale),
+        }
+        return with_loss(parts | scales, self, self.decode(parts))
+
+
+def with_loss(parts: Parts, codec: Codec, original: Floats) -> Parts:
+    """The result of a move that rounded a scale, with its LOSS part."""
+    with np.errstate(over="ignore", invalid="ignore"):
+        loss = kernels.measure.loss(original, codec.decode(parts))
+    if not np.isfinite(loss).all():
+        raise GGUFToolError(f"it has a scale that is not finite, or is too large for {codec}")
+    return {**parts, LOSS: loss}
 
 
 def unambiguous(scales: Bytes) -> Bytes:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from gguftool.core import DATA, LOSS, Codec, Parts, Tensor
 from gguftool.formats.affine import Affine, extracted_form, extraction
-from gguftool.formats.foreign import PAIRED_NVFP4, Move
+from gguftool.formats.foreign import PAIRED_NVFP4, FusedNVFP4, Move
 from gguftool.formats.fp4 import NVFP4_BLOCKS, SCALED_NVFP4
 
 
@@ -16,6 +16,9 @@ def move_between(source: Codec, target: Codec) -> Move | None:
         return PAIRED_NVFP4.to_blocks
     if source == PAIRED_NVFP4 and target == NVFP4_BLOCKS:
         return lambda parts: {DATA: PAIRED_NVFP4.to_blocks(parts)[DATA]}
+    if isinstance(target, FusedNVFP4):
+        paired = dict if source == PAIRED_NVFP4 else PAIRED_NVFP4.adopt(source)
+        return (lambda parts: target.rescaled(paired(parts))) if paired else None
     if isinstance(target, Affine) and target == extracted_form(source):
         return extraction(source, target)
     return target.adopt(source)

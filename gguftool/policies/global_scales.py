@@ -17,6 +17,12 @@ from gguftool.policies.tensors import counted, fitted, has_llama_names, listing
 
 _STAND_IN = "iq4_nl"  # the same 4.5 bits, and no global scale
 
+_FUSED = {
+    r"\.attn_[qkv]\.": ".attn_qkv.",
+    r"\.attn_(q_a|kv_a_mqa)\.": ".attn_qkv_a.",
+    r"\.ffn_(gate|up)": ".ffn_gate_up",
+}
+
 _ATTENTION = "attn_(q|k|v|qkv|output)"
 # Found on llama.cpp b9222 by dividing a weight by 2^20, adding that as its scale, and comparing the logits.
 _APPLIED = {
@@ -42,8 +48,10 @@ def llama_applies_scale(model: Model, name: str) -> bool:
 
 
 def peak_group(name: str) -> str:
-    """Runtimes that fuse Q, K and V, or gate and up, need one global scale for them."""
-    return re.sub(r"\.ffn_(gate|up)", ".ffn_gate_up", re.sub(r"\.attn_[qkv]\.", ".attn_qkv.", name))
+    """Runtimes that fuse Q, K and V, their latent projections, or gate and up, need one global scale for them."""
+    for pattern, fused in _FUSED.items():
+        name = re.sub(pattern, fused, name)
+    return name
 
 
 def settle_global_scales(model: Model, steps: Mapping[str, Step]) -> tuple[dict[str, Step], list[str]]:

@@ -5,6 +5,7 @@ weight_packed I32 [N, K·bits/32] | weight_scale [N, groups] | weight_shape [2] 
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -22,10 +23,11 @@ from gguftool.containers.packed.nvfp4 import INPUT_SCALE
 from gguftool.containers.packed.parts import SCALE_TYPES, Cutter, Stored, numbers, plain_codec, stem_of
 from gguftool.core import DATA, Bytes, Model, Parts, Shape, Tensor
 from gguftool.errors import GGUFToolError
-from gguftool.formats.affine import Affine
+from gguftool.formats.affine import U8, Affine
 from gguftool.formats.bitfields import pack_bits, unpack_bits
 from gguftool.formats.foreign import Foreign, ScaledFP8, plain
 from gguftool.formats.grids import CODES, SCALES, ZEROS
+from gguftool.formats.plain import F32
 
 _I32 = plain("i32")
 _SIGN = np.uint8(0x80)
@@ -142,6 +144,16 @@ def _zeros_down_the_rows(zeros: Tensor, height: int, bits: int) -> Callable[[int
         return np.ascontiguousarray(np.concatenate(found))
 
     return read
+
+
+def common_scheme(grids: list[Affine], symmetric: bool = False) -> Affine | None:
+    """The smallest of its integer schemes that holds them all."""
+    groups = [grid.group for grid in grids if grid.group]
+    group = math.gcd(*groups) if groups else None
+    scale = grids[0].scale if len({grid.scale for grid in grids}) == 1 else F32
+    # vLLM's kernels have zero points only at 4 bits, so 8 bits without them come first.
+    schemes = (Affine(bits, group, zero, scale) for bits in (4, 8) for zero in ([None] if symmetric else [None, U8]))
+    return next((scheme for scheme in schemes if all(map(scheme.holds, grids))), None)
 
 
 def integer_pieces(name: str, tensor: Tensor) -> dict[str, Tensor]:

@@ -10,7 +10,7 @@ from gguftool.containers.packed.nvfp4 import INPUT_SCALE
 from gguftool.containers.packed.parts import stem_of
 from gguftool.core import Codec, Model
 from gguftool.errors import GGUFToolError
-from gguftool.formats.foreign import PAIRED_NVFP4, ScaledFP8
+from gguftool.formats.foreign import PairedNVFP4, ScaledFP8
 
 _MIXED = "MIXED_PRECISION"
 _READABLE = ("NVFP4", "W4A16_NVFP4", "FP8", "FP8_PER_CHANNEL_PER_TOKEN", "FP8_PB_WO", "MXFP8", _MIXED)
@@ -26,7 +26,7 @@ def check_readable(config: Mapping[str, Any]) -> None:
 
 
 def algorithm_for(codec: Codec, has_input_scale: bool) -> str | None:
-    if codec == PAIRED_NVFP4:
+    if isinstance(codec, PairedNVFP4):
         return "NVFP4" if has_input_scale else "W4A16_NVFP4"
     strategy = codec.strategy if isinstance(codec, ScaledFP8) else None
     return {("tensor", True): "FP8", ("channel", False): "FP8_PER_CHANNEL_PER_TOKEN"}.get(

@@ -29,7 +29,7 @@ from gguftool.containers.safetensors_write import safetensors_files
 from gguftool.core import Model, Tensor
 from gguftool.errors import GGUFToolError, about
 from gguftool.formats.affine import Affine
-from gguftool.formats.foreign import PAIRED_NVFP4, ScaledFP8
+from gguftool.formats.foreign import PairedNVFP4, ScaledFP8
 from gguftool.formats.plain import BF16, Plain
 
 
@@ -55,7 +55,7 @@ def packed_folder(layout: str, model: Model, folder: Path, split_max_size: int |
     else:
         config[QUANTIZATION] = compressed_tensors.quantization_config(model)
     # transformers decodes NVFP4 to bf16, and then fails in a model of any other dtype.
-    has_nvfp4 = any(tensor.codec == PAIRED_NVFP4 for tensor in model.tensors.values())
+    has_nvfp4 = any(isinstance(tensor.codec, PairedNVFP4) for tensor in model.tensors.values())
     floats = [replace(t, codec=BF16) if has_nvfp4 else t for t in model.tensors.values()]
     files[CONFIG] = json_bytes(config | dtype_settings(floats))
     if model.naming == "gguf":
@@ -67,7 +67,7 @@ def _in_pieces(layout: str, model: Model) -> Model:
     """The model with only plain tensors: each packed weight as its codes, scales and so on."""
     reciprocals = nvfp4.Reciprocals(model)
     names = nvfp4.MODELOPT if layout == MODELOPT else nvfp4.COMPRESSED_TENSORS
-    scaled = [name for name, t in model.tensors.items() if t.codec == PAIRED_NVFP4 or isinstance(t.codec, ScaledFP8)]
+    scaled = [name for name, t in model.tensors.items() if isinstance(t.codec, PairedNVFP4 | ScaledFP8)]
     input_scales = {stem_of(name) + nvfp4.INPUT_SCALE for name in scaled}
 
     def pieces(name: str, tensor: Tensor) -> dict[str, Tensor]:
@@ -78,7 +78,7 @@ def _in_pieces(layout: str, model: Model) -> Model:
             return openvino_pieces(name, tensor)
         if isinstance(tensor.codec, Affine):
             return compressed_tensors.integer_pieces(name, tensor)
-        if tensor.codec == PAIRED_NVFP4:
+        if isinstance(tensor.codec, PairedNVFP4):
             return nvfp4.nvfp4_pieces(name, tensor, input_scale, names, reciprocals)
         found = fp8_pieces(name, tensor, scalar=not names.divides)
         if input_scale:
