@@ -202,6 +202,17 @@ def test_the_requant_that_is_named_avoids_the_loss(models, device):
     assert (result.ok, result.notes, {load.error for load in result.loads}) == (True, [], {0})
 
 
+def test_no_policy_is_named_for_rows_that_the_npu_cannot_group(tmp_path):
+    source = ggufs.write(
+        tmp_path / "m.gguf", {"blk.0.attn_q.weight": ggufs.quantized(ggufs.weights(2, 576), Type.Q5_0)}
+    )
+    result = gguftool.check(source, "openvino-npu")
+    (note,) = result.notes
+    assert (result.loads[0].policy, "--tensor-type REGEX=f16" in note) == (None, True)
+    (report,) = gguftool.requant(source, "openvino", target_device="npu", tensor_type="attn_q=f16")
+    assert [finding for finding in gguftool.check(report.files[0], "openvino-npu").findings if finding.tensor] == []
+
+
 def test_what_openvino_cannot_run_is_a_finding(tmp_path):
     odd = {"blk.0.a.weight": ggufs.quantized(ggufs.weights(4, 256), Type.Q5_0)}
     odd |= {"blk.0.b.weight": ggufs.quantized(ggufs.weights(4, 576), Type.Q4_0)}

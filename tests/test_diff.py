@@ -143,3 +143,11 @@ def test_a_gap_too_fine_for_float32_still_fails_the_gate(compare, dtype, value, 
     result = compare({"ids": first}, {"ids": first + gap}, max_error=0)
     assert not result.ok
     assert result.tensors[0].max_abs_error == gap
+
+
+def test_a_gate_takes_a_percentage_and_a_quiet_one_says_why_it_failed(tmp_path, cli):
+    values = ggufs.weights(4, 32)
+    a, b = ggufs.write(tmp_path / "a.gguf", {"w": values}), ggufs.write(tmp_path / "b.gguf", {"w": values * 1.05})
+    assert cli("diff", a, b, "--max-error", "6%", "-q").stderr == ""
+    assert "further apart than 0.04" in cli("diff", a, b, "--max-error", "4%", "-q", status=1).stderr
+    assert "Did you mean 4%?" in cli("diff", a, b, "--max-error", "4", "-q").stderr

@@ -59,11 +59,13 @@ def test_the_readmes_table_of_commands_works(folder):
 
 
 def test_the_recipes_work(folder):
-    gguftool.convert(folder / "hub-model", folder / "model.gguf")
-    (folder / "template.jinja").write_text("{{ messages[0].content }}")
+    gguftool.convert(
+        folder / "hub-model", folder / "model.gguf", override_kv="tokenizer.chat_template=str:{{ messages }}"
+    )
     publish, _, npu, transformers, template, _ = blocks("docs/recipes.md", "sh")
-    done = shell(publish + npu + transformers + template, folder)
-    assert (done.returncode, "tokenizer.chat_template" in done.stdout) == (1, True), done.stderr  # from the last diff
+    done = shell(publish + npu + transformers + template.replace("$EDITOR", "printf ! >>"), folder)
+    assert done.returncode == 0, done.stderr
+    assert gguftool.inspect(folder / "fixed.gguf").metadata["tokenizer.chat_template"].value == "{{ messages }}!"
     assert len(list(folder.glob("release/*.gguf"))) == 4
 
 

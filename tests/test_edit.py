@@ -113,6 +113,66 @@ def test_a_template_is_the_same_however_it_was_saved(source, tmp_path):
             edited(source, set_file={"tokenizer.chat_template": file})
 
 
+TEMPLATE_KEY = "tokenizer.chat_template"
+
+
+@pytest.fixture
+def chatty(tmp_path):
+    keys = {TEMPLATE_KEY: "«{{ messages[0].content }}»\n\x1b[31m", "llama.context_length": (8, Kind.UINT32)}
+    keys |= {"tokenizer.ggml.tokens": ["a", "<|end|>", "7"], "tokenizer.ggml.eos_token_id": (0, Kind.UINT32)}
+    return ggufs.write(tmp_path / "m.gguf", keys=keys)
+
+
+@pytest.mark.parametrize(
+    ("key", "text", "remedy"),
+    [
+        ("chat_template", "{{ x }}", f"Did you mean {TEMPLATE_KEY}"),
+        ("tokenizer.ggml.chat_template", "{{ x }}", f"Did you mean {TEMPLATE_KEY}"),
+        ("tokeniser.chat_template", "{{ x }}", f"Did you mean {TEMPLATE_KEY}"),
+        ("llama.context_lenght", "16", "Did you mean llama.context_length"),
+        ("general.context_length", "16", "Did you mean llama.context_length"),
+        (TEMPLATE_KEY, "chat.jinja", "--set-file"),
+        (TEMPLATE_KEY, "@m.gguf", "--set-file"),
+        (TEMPLATE_KEY, '{\n  "chat_template": "{{ x }}"}', "JSON object"),
+        (TEMPLATE_KEY, json.dumps("{% if x %}\n{% endif %}"), "JSON's quotes"),
+        ("tokenizer.ggml.eos_token_id", "3", "only 3 tokens"),
+    ],
+)
+def test_a_slip_that_would_pass_unseen_is_refused_unless_its_type_is_given(chatty, monkeypatch, key, text, remedy):
+    monkeypatch.chdir(chatty.parent)
+    with pytest.raises(GGUFToolError, match=remedy) as refusal:
+        gguftool.edit(chatty, set={key: text})
+    assert list(ggufs.listing(chatty.parent)) == ["m.gguf"]
+    assert str(edited(chatty, set={str(refusal.value).split()[-1]: text})[key][0]) == text
+
+
+def test_keys_that_only_look_like_slips_are_set(chatty):
+    keys = [f"{TEMPLATE_KEY}.rag", "tokenizer.ggml.eot_token_id", "general.base_model.1.name", "acme.context_length"]
+    keys += [
+        "general.team.name",
+        "general.url2",
+        "llama.attention.layer_norm_rms_epsilon_new",
+        "llama.vision.context_length",
+    ]
+    assert edited(chatty, set={TEMPLATE_KEY: "chatml"} | dict.fromkeys(keys, "1")).keys() >= set(keys)
+
+
+def test_a_special_token_may_be_given_by_its_text(chatty):
+    key = "tokenizer.ggml.eos_token_id"
+    assert edited(chatty, set={key: "<|end|>"})[key] == (1, Kind.UINT32)
+    with pytest.raises(GGUFToolError, match="has no token"):
+        edited(chatty, set={key: "<|stop|>"})
+
+
+def test_what_inspect_gets_goes_back_unchanged(chatty, cli, tmp_path):
+    (tmp_path / "chat.jinja").write_text(
+        cli("inspect", chatty, "--get", TEMPLATE_KEY, encoding="utf-8").stdout, "utf-8"
+    )
+    tokens = cli("inspect", chatty, "--get", "tokenizer.ggml.tokens").stdout
+    changes = {"set": {"tokenizer.ggml.tokens": tokens}, "set_file": {TEMPLATE_KEY: tmp_path / "chat.jinja"}}
+    assert gguftool.edit(chatty, **changes).files[0].path.read_bytes() == chatty.read_bytes()
+
+
 def test_changing_the_alignment_moves_the_data(source):
     path = gguftool.edit(source, set={"general.alignment": 256}).files[0].path
     assert ggufs.tensors_of(path) == ggufs.tensors_of(source)

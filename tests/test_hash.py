@@ -242,3 +242,15 @@ def test_safetensors_hash_and_verify(model, cli):
     Path("manifest").write_text(manifest_text("w.safetensors"))
     result = json.loads(cli("hash", "w.safetensors", "-c", "manifest", "--json").stdout)
     assert (result["ok"], result["status"], len(result["lines"])) == (True, 0, 2)
+
+
+def test_several_files_share_a_manifest_and_any_mismatch_fails_it(model, cli):
+    other = ggufs.write(Path("other.gguf"), {"w": ggufs.weights(4)})
+    Path("manifest").write_text(cli("hash", model, other, "--sha256").stdout)
+    assert cli("hash", model, other, "-c", "manifest").stdout.endswith("Success\n")
+    for path in (model, other):
+        assert peers.run("llama-gguf-hash", "--check", "manifest", path).stdout.endswith("Success\n")
+    corrupt(model)
+    assert cli("hash", model, other, "-c", "manifest", status=1).stdout.endswith("Failure\n")
+    failed = cli("hash", other, model, "-c", "manifest", "--quiet", status=1)
+    assert failed.stderr == "m.gguf does not match the manifest in blk.0.attn_q.weight\n"

@@ -32,6 +32,17 @@ def folder(tmp_path_factory):
         (["convert", "tiny", "-p", "q4_0", "-p", "q8_0"], "`gguftool requant` takes"),
         (["convert", "owner/model"], "hf://owner/model"),
         (["requant", "tiny.gguf", "out.gguf", "Q4_K_M"], "--policy NAME"),
+        (["requant", "--allow-requantize", "tiny.gguf", "out.gguf", "F16"], "Leave it out"),
+        (["requant", "tiny.gguf", "-p", "q4_0,q8_0"], "a --policy of its own"),
+        (["requant", "tiny.gguf", "-p", "NPU"], "--policy openvino --target-device npu"),
+        (["requant", "tiny.gguf", "--target-device", "npu"], "add --policy openvino"),
+        (["convert", "tiny", "out.gguf"], "Name the output with -o"),
+        (["convert", "tiny", "--outtype=f16"], "Write --policy NAME"),
+        (["edit", "tiny.gguf", "out.gguf", "--chat-template-file", "a.jinja"], "--set-file tokenizer.chat_template="),
+        (["imatrix", "-m", "tiny.gguf", "-f", "text.txt"], "gguftool imatrix MODEL --text FILE"),
+        (["split", "--merge", "tiny.gguf", "out.gguf"], "`gguftool merge`"),
+        (["inspect", "tiny.gguf", "--tensor", "attn_q"], "'*attn_q*'"),
+        (["inspect", "tiny.gguf", "--get", "block_count"], "Did you mean llama.block_count?"),
     ],
 )
 def test_a_slip_is_refused_with_its_remedy(folder, cli, arguments, remedy):
@@ -46,6 +57,20 @@ def test_a_checkpoint_without_its_config_is_quantized_only_with_raw(folder, tmp_
         gguftool.requant(tmp_path, "q8_0", tmp_path / "out.gguf")
     (report,) = gguftool.requant(tmp_path, "q8_0", tmp_path / "out.gguf", raw=True)
     assert {tensor.type for tensor in report.tensors if "q_proj" in tensor.name} == {"q8_0"}
+
+
+def test_renamed_weights_are_sent_to_their_folder(folder, tmp_path):
+    renamed = shutil.copytree(folder / "tiny", tmp_path / "tuned")
+    weights = (renamed / "model.safetensors").rename(renamed / "final.safetensors")
+    with pytest.raises(GGUFToolError, match=r"without the config\.json beside it.*give the folder"):
+        gguftool.requant(weights, "q8_0")
+    assert gguftool.requant(renamed, "q8_0", dry_run=True)[0].tensors[0].name == "token_embd.weight"
+
+
+def test_quants_go_into_a_folder_under_the_inputs_name(folder, tmp_path):
+    gguftool.requant(folder / "tiny", ["Q4_0", "q8_0"], tmp_path / "release")
+    gguftool.requant(folder / "tiny.gguf", "f16", tmp_path / "release")
+    assert sorted(ggufs.listing(tmp_path / "release")) == ["tiny-f16.gguf", "tiny-q4_0.gguf", "tiny-q8_0.gguf"]
 
 
 def test_force_removes_only_an_earlier_checkpoints_files_and_says_so(folder, tmp_path):

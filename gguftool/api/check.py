@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import numpy as np
@@ -16,9 +16,11 @@ from gguftool.containers.gguf_records import interpreted
 from gguftool.containers.source import Headers, PathLike, locate, open_headers
 from gguftool.core import Model, Tensor
 from gguftool.errors import GGUFToolError, about, lookup
+from gguftool.formats import by_name
 from gguftool.formats.blocks import BlockCodec
 from gguftool.formats.fp4 import MXFP4, NVFP4_BLOCKS
 from gguftool.formats.plain import Plain
+from gguftool.policies.openvino import backend_decision
 from gguftool.policies.policy import Device
 from gguftool.policies.tensors import counted, listing
 from gguftool.run import Executor, Progress
@@ -75,8 +77,22 @@ def check(
         weights = {name: tensor for name, tensor in sound.items() if tensor.codec.kind == "quantized"}
         loads = openvino_loads(interpreted(Model(weights, model.metadata)), device, executor)
         findings += [Finding("runtime", load.name, load.reason) for load in loads if load.action == "refused"]
+        # On the NPU every policy leads to the same groups, so none helps where they do not divide the rows.
+        misfits = dict.fromkeys(name for name, tensor in weights.items() if _misfit(name, tensor, device))
+        loads = [replace(load, policy=None) if load.name in misfits else load for load in loads]
         notes += load_notes(loads, device)
+        if misfits:
+            notes.append(
+                f"No policy fits the rows of {counted(misfits)} to the backend's groups: {listing(misfits, 4)}. "
+                "It leaves floats alone: add `--tensor-type REGEX=f16` to requant, or choose another device."
+            )
     return CheckResult(not findings, findings, loads, notes)
+
+
+def _misfit(name: str, tensor: Tensor, device: Device) -> bool:
+    """Whether the backend would refuse the tensor even in a type that it runs."""
+    target = backend_decision(name, by_name("q8_0"), tensor.shape, device).target
+    return target is not None and not target.fits(tensor.shape[-1])
 
 
 def _file_findings(headers: Headers) -> Iterator[Finding]:

@@ -54,8 +54,8 @@ def output_kind(path: Path) -> OutputKind:
     return "gguf" if suffix == ".gguf" else "safetensors" if suffix == ".safetensors" else "folder"
 
 
-def default_output(source: PathLike, ending: str) -> Path:
-    """Beside the input, under its name and this ending. For a Hub address, in the current folder."""
+def default_output(source: PathLike, ending: str, within: Path | None = None) -> Path:
+    """The input's name with this ending: `within` a folder, else beside it or, from the Hub, in the current one."""
     if hub.is_remote(source):
         address = hub.Address.parse(str(source))
         path, folder = Path(address.repo, address.file), Path()
@@ -68,7 +68,7 @@ def default_output(source: PathLike, ending: str) -> Path:
         name = shard["stem"]
     elif name.lower().endswith((".gguf", ".safetensors", *_OTHER_FORMATS)):
         name = Path(name).stem
-    return folder / f"{name}{ending}"
+    return (within or folder) / f"{name}{ending}"
 
 
 @dataclass(frozen=True)
@@ -107,7 +107,8 @@ def target_of(output: PathLike | None, layout: str | None, otherwise: OutputKind
     usual: OutputKind = "safetensors" if layout == OPENVINO else "folder" if layout else otherwise
     kind = output_kind(Path(output)) if output else usual
     if layout and kind not in (usual, "safetensors"):
-        names = "NAME.safetensors" if layout == OPENVINO else "a folder or NAME.safetensors"
+        is_no_ir = "NAME.safetensors, and is no IR folder. OpenVINO loads a GGUF made with --policy openvino"
+        names = is_no_ir if layout == OPENVINO else "a folder or NAME.safetensors"
         raise GGUFToolError(f"{output}: the {layout} layout is written as {names}")
     return Target(kind, layout, **options)
 

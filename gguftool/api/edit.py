@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import json
+import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from gguftool.api.edit_slips import TOKEN_ID_KEY, TOKENS_KEY, refuse_slips
 from gguftool.api.split import Written, output_path, write_copy
 from gguftool.api.values import MetadataChange, changes_between
 from gguftool.api.verbatim import open_gguf
@@ -16,6 +18,7 @@ from gguftool.containers.gguf_settings import edited
 from gguftool.containers.gguf_write import gguf_files
 from gguftool.containers.sizes import size_in_bytes
 from gguftool.containers.source import PathLike
+from gguftool.core import Model
 from gguftool.errors import GGUFToolError, about
 from gguftool.run import Executor, Progress
 
@@ -41,7 +44,7 @@ def edit(
     """Write a copy with keys set, set to a UTF-8 file's text, or deleted.
 
     A key that exists keeps its type, and `"KEY:TYPE"` chooses one. A value is text to parse (JSON for an array), or a
-    Python number, bool or list.
+    Python number, bool or list. A special token may be given by its text.
     """
     settings = [(key, value if isinstance(value, str) else json.dumps(value)) for key, value in (set or {}).items()]
     settings += [(key, _read_text(Path(file))) for key, file in (set_file or {}).items()]
@@ -50,11 +53,24 @@ def edit(
     deletions = list(delete)
     if not settings and not deletions:
         raise GGUFToolError("there is nothing to change. Give --set, --set-file or --delete")
-    metadata = edited(model.metadata, settings, deletions)
+    metadata = edited(model.metadata, [(key, _token_as_id(model, key, text)) for key, text in settings], deletions)
+    refuse_slips(model, metadata, [key.strip() for key, _ in settings])
     path = output_path(source, output, "-edited")
     files = gguf_files(replace(model, metadata=metadata), path, max_size)
     written = write_copy(files, model, force, dry_run, Executor(threads, progress), max_size)
     return Edited(written.files, dry_run, written.notes, changes_between(model.metadata, metadata))
+
+
+def _token_as_id(model: Model, key: str, text: str) -> str:
+    tokens = model.metadata.get(TOKENS_KEY)
+    if not (tokens and tokens.item_type and TOKEN_ID_KEY.fullmatch(key.strip())) or re.fullmatch(
+        r"\s*[-+]?\d+\s*", text
+    ):
+        return text
+    vocabulary = tokens.head(tokens.count)
+    if text not in vocabulary:
+        raise GGUFToolError(f"{key}: the model has no token {text!r}. Give a token's text, or its number")
+    return str(vocabulary.index(text))
 
 
 def _read_text(path: Path) -> str:

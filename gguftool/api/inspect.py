@@ -20,6 +20,8 @@ from gguftool.containers.packed import unpacked
 from gguftool.containers.source import PathLike, open_headers
 from gguftool.core import Model, Shape, Tensor
 from gguftool.errors import GGUFToolError
+from gguftool.metadata import Value
+from gguftool.phrases import suggestion
 from gguftool.run import Executor, Progress
 
 if TYPE_CHECKING:
@@ -92,6 +94,7 @@ def inspect(
     source: PathLike,
     *,
     tensors: str | Iterable[str] = (),
+    get: str | None = None,
     stats: bool = False,
     whole_arrays: bool = False,
     threads: int | None = None,
@@ -100,9 +103,11 @@ def inspect(
     """Describe a model. `tensors` (names, or patterns with *) narrows the list, but not the totals.
 
     `stats` reads the listed tensors' data, and adds a histogram if there is only one.
+    `get` narrows the metadata to that key, with its whole value.
     """
     headers = open_headers(source, fetch_weights=stats)
     model, damage = verbatim(headers.gguf) if headers.gguf else headers.model(), headers.damage()
+    values = model.metadata if get is None else {get: _value_of(get, model)}
     readable = not damage and (stats or not hub.is_remote(source))
     if readable and not headers.gguf:
         # A packing that gguftool does not know is listed as it is stored.
@@ -141,8 +146,19 @@ def inspect(
         tokenizer=tokenizer,
         types=_shares(infos.values()),
         tensors=[replace(infos[name], stats=measured[name]) if name in measured else infos[name] for name in chosen],
-        metadata={key: shown(value, whole_arrays) for key, value in model.metadata.items()},
+        metadata={key: shown(value, whole_arrays or key == get) for key, value in values.items()},
     )
+
+
+def _value_of(key: str, model: Model) -> Value:
+    if key in model.metadata:
+        return model.metadata[key]
+    if model.naming != "gguf":
+        raise GGUFToolError(
+            f"there is no key {key}. A checkpoint keeps its settings and template in files of their own"
+        )
+    longer = [other for other in model.metadata if other.endswith(f".{key}")]
+    raise GGUFToolError(f"there is no key {key}{suggestion(longer[0] if longer else key, model.metadata)}")
 
 
 def _tensor_info(name: str, stored: Tensor, meant: Tensor) -> TensorInfo:

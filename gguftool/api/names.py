@@ -13,6 +13,8 @@ def matching_tensors(names: Collection[str], patterns: Sequence[str]) -> list[st
     for pattern in patterns:
         matched = [pattern] if pattern in names else [name for name in names if fnmatchcase(name, pattern)]
         if not matched:
-            raise GGUFToolError(f"no tensor is named {pattern}{suggestion(pattern, names)}")
+            is_part = sum(pattern in name for name in names) > 1
+            hint = f". For all with that in their name, write '*{pattern}*'" if is_part else suggestion(pattern, names)
+            raise GGUFToolError(f"no tensor is named {pattern}{hint}")
         wanted.update(matched)
     return [name for name in names if name in wanted or not patterns]

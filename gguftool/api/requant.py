@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -47,6 +48,7 @@ def requant(
 
     `options` are the fields of `gguftool.policies.PolicyOptions`, such as `imatrix` and `tensor_type`.
     With several policies, each one's name is added to `output`: `m.gguf` gives `m-q4_k_m.gguf` and `m-q8_0.gguf`.
+    Without a `layout`, an `output` that is not named .gguf is a folder for them, under the input's name.
     """
     settings, executor = PolicyOptions(**options), Executor(threads, progress, scheduler)
     search = lookup("effort", effort, {level.value: level for level in Effort})
@@ -55,13 +57,16 @@ def requant(
     if keep_split and split_max_size is not None:
         raise GGUFToolError("--keep-split and --split-max-size cannot be used together")
     target = target_of(output, layout, raw=raw, pre_tokenizer=pre_tokenizer)
+    folder = Path(output) if output and target.kind == "folder" and not target.layout else None
+    if folder and not folder.is_file():
+        target = replace(target, kind="gguf")
     if target.kind != "gguf" and not target.layout:
         raise GGUFToolError(f"{output}: the output's name must end in .gguf, unless --layout says how to pack it")
     if keep_split and target.layout:
         raise GGUFToolError("--keep-split keeps a GGUF's shards. With --layout, use --split-max-size")
     container = target.container(split_max_size)
-    if output is None:
-        paths = [default_output(source, target.ending(each.name)) for each in policies]
+    if output is None or folder:
+        paths = [default_output(source, target.ending(each.name), folder) for each in policies]
     else:
         ending = "" if target.kind == "folder" else f".{target.kind}"
         paths = [default_output(output, f"-{p.name}{ending}") for p in policies] if policies[1:] else [Path(output)]

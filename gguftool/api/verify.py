@@ -17,6 +17,7 @@ from gguftool.containers.gguf_shards import COUNT_KEY, NUMBER_KEY, SHARD_NAME
 from gguftool.containers.manifest import Entries, by_file, label_text, read_manifest
 from gguftool.containers.source import Headers, PathLike, is_gguf, locate, open_headers
 from gguftool.errors import GGUFToolError
+from gguftool.phrases import some_of
 from gguftool.run import Executor, Progress
 
 _STRONGEST_FIRST = ("sha256", "sha1", "xxh64", "uuid", "content")
@@ -69,7 +70,8 @@ def verify(
     except OSError as error:
         return Verification(False, Status.UNREADABLE_MANIFEST, [], [], [f"{manifest}: {error.strerror}"])
     if not lines:
-        cause = f"{manifest} has no line like `sha256  DIGEST  FILE`. If it is UTF-16, save it as UTF-8"
+        cause = f"{manifest} has no line like `sha256  DIGEST  FILE`. "
+        cause += "If sha256sum wrote it, use `sha256sum -c`. If it is UTF-16, save it as UTF-8"
         return Verification(False, Status.NO_KNOWN_HASH, [], [], [cause])
     held = sorted({algorithm for algorithm, _, _ in lines}, key=_STRONGEST_FIRST.index)
 
@@ -170,6 +172,9 @@ def _compare(files: Sequence[tuple[str, list[Digest], Entries]]) -> Verification
         found = [(digest, entries.get((digest.algorithm, digest.tensor))) for digest in digests]
         for d, listed in found:
             lines.append(Line(d.algorithm, d.digest, label, d.tensor, _result(d.digest, listed)))
+        if wrong := dict.fromkeys(d.tensor for d, listed in found if listed and listed != d.digest):
+            where = some_of([name for name in wrong if name is not None])
+            notes.append(f"{label} does not match the manifest{f' in {where}' * bool(where)}")
         names = {digest.tensor for digest in digests} - {None}
         covered = {digest.tensor for digest, listed in found if listed}
         if None not in covered and not (names and covered == names):

@@ -79,6 +79,11 @@ def _reciprocals(model: Model) -> dict[str, Value]:
 def architecture_of(model: Model) -> tuple[Architecture, Config]:
     """A checkpoint's architecture, and its config made complete and checked. Its tensors play no part."""
     if CONFIG not in model.files:
+        if model.sources and model.sources[0].with_name(CONFIG).is_file():
+            raise GGUFToolError(
+                f"under this name it is read without the {CONFIG} beside it. If that describes it, give the folder as "
+                f"the input, with no other safetensors model in it. If not, {_RAW}"
+            )
         raise GGUFToolError(f"no {CONFIG} goes with it, so its architecture is unknown. {_RAW}")
     stated_method(model)
     given = side_json(model, CONFIG)

@@ -7,6 +7,7 @@ from gguftool.commands.conversion_options import Layout, Lossless, PreTokenizer,
 from gguftool.commands.options import DryRun, Force, Input, Json, Output, Quiet, Scheduler, Threads
 from gguftool.commands.policy_options import EffortOption, with_policy_options
 from gguftool.commands.report import show_reports
+from gguftool.commands.slips import OUTPUT_HINT, with_hints
 from gguftool.commands.terminal import progress_bar
 from gguftool.core import Effort
 from gguftool.errors import GGUFToolError
@@ -17,6 +18,15 @@ Policy = Annotated[
 ]
 
 
+@with_hints(
+    OUTPUT_HINT,
+    {
+        "--outfile VALUE": "Write -o PATH",
+        "--outtype VALUE": "Write --policy NAME, such as f16 or q8_0",
+        "--dtype VALUE": "Use `gguftool dequant`, which takes the same inputs and outputs",
+        "--remote": "Write the input as hf://owner/repo",
+    },
+)
 @with_policy_options
 def convert(
     source: Input,
@@ -46,9 +56,9 @@ def convert(
 
     \b
     Examples:
-      gguftool convert hf://HuggingFaceTB/SmolLM2-135M-Instruct --policy q4_k_m
+      gguftool convert hf://HuggingFaceTB/SmolLM2-135M-Instruct -p q4_k_m
       gguftool convert model.gguf -o folder/
-      gguftool convert model-q4_sym128.gguf --layout compressed-tensors -o folder/
+      gguftool convert model-q4_sym128.gguf --layout compressed-tensors
       gguftool convert unet.safetensors --raw --policy q8_0
     """
     if policy and len(policy) > 1:

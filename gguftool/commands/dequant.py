@@ -6,9 +6,11 @@ import gguftool
 from gguftool.commands.conversion_options import PreTokenizer, Raw, ShardSize
 from gguftool.commands.options import DryRun, Force, Input, Json, Output, Quiet, Threads
 from gguftool.commands.report import show_reports
+from gguftool.commands.slips import OUTPUT_HINT, with_hints
 from gguftool.commands.terminal import progress_bar
 
 
+@with_hints(f"{OUTPUT_HINT}, and the floats with --dtype", {"--outtype VALUE": "Write --dtype"})
 def dequant(
     source: Input,
     output: Output = None,
@@ -34,7 +36,7 @@ def dequant(
     Examples:
       gguftool dequant model.gguf --dtype f16
       gguftool dequant model.gguf --dtype bf16 -o folder/
-      gguftool dequant model.gguf --tensor "blk.0.attn_*" -o attention.safetensors
+      gguftool dequant model.gguf --tensor "blk.0.attn_*" -o attn.safetensors
     """
     with progress_bar("dequant", quiet) as progress:
         report = gguftool.dequant(

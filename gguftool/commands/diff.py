@@ -7,7 +7,17 @@ import typer
 
 import gguftool
 from gguftool.commands.options import Json, Quiet, Threads
-from gguftool.commands.terminal import bar, percent, progress_bar, shape_text, show, show_json, show_table
+from gguftool.commands.terminal import (
+    bar,
+    percent,
+    progress_bar,
+    say,
+    shape_text,
+    show,
+    show_json,
+    show_note,
+    show_table,
+)
 from gguftool.commands.values import show_changes
 from gguftool.phrases import count_of
 
@@ -17,13 +27,22 @@ if TYPE_CHECKING:
 _MOST_ROWS = 20
 
 
+def _share(text: str) -> float:
+    try:
+        return float(text.replace("%", "e-2"))
+    except ValueError:
+        raise typer.BadParameter("give a number, such as 0.1 or 10%") from None
+
+
 def diff(
     first: Annotated[str, typer.Argument(metavar="A", help="The reference: any input that `inspect` takes.")],
     second: Annotated[str, typer.Argument(metavar="B", help="The model to compare with it.")],
     max_error: Annotated[
         float | None,
         typer.Option(
-            metavar="X", help="Fail only if a tensor is missing or has a relative RMS error above this: 0.1 is 10%."
+            metavar="X",
+            parser=_share,
+            help="Fail only if a tensor is missing or has a relative RMS error above this, such as 0.1 or 10%.",
         ),
     ] = None,
     tensors: Annotated[bool, typer.Option("--tensors", help=f"List every tensor, not the worst {_MOST_ROWS}.")] = False,
@@ -44,8 +63,12 @@ def diff(
     elif not quiet:
         _show_differences(result, None if tensors else _MOST_ROWS)
         for note in result.notes:
-            show(note, style="yellow")
-        show(_verdict(result), style="bold")
+            show_note(note)
+        show_note(_verdict(result), style="bold")
+    elif not result.ok and max_error is not None:
+        say(_verdict(result))
+    if max_error is not None and max_error > 1:
+        say(f"--max-error {max_error:g} is {max_error:.0%}, which even zeros pass. Did you mean {max_error:g}%?")
     raise typer.Exit(0 if result.ok else 1)
 
 

@@ -4,12 +4,24 @@ import typer
 
 import gguftool
 from gguftool.commands.options import DryRun, Force, Json, Output, Quiet, SplitMaxSize, Threads
+from gguftool.commands.slips import OUTPUT_HINT, with_hints
 from gguftool.commands.split import GGUFInput, show_written
 from gguftool.commands.terminal import progress_bar, show
 from gguftool.commands.values import show_changes
 from gguftool.errors import GGUFToolError
 
 
+@with_hints(
+    OUTPUT_HINT,
+    {
+        "--chat-template-file VALUE": "Write --set-file tokenizer.chat_template=FILE",
+        "--chat-template VALUE": "Write --set tokenizer.chat_template=TEXT",
+        "--general-name VALUE": "Write --set general.name=TEXT",
+        "--remove-metadata VALUE": "Write --delete KEY",
+        "--special-token --special-token-by-id VALUE": "Write, for example, --set tokenizer.ggml.eos_token_id=TOKEN",
+        "--get VALUE": "Use `gguftool inspect INPUT --get KEY`",
+    },
+)
 def edit(
     source: GGUFInput,
     output: Output = None,
@@ -33,9 +45,16 @@ def edit(
     quiet: Quiet = False,
     threads: Threads = None,
 ) -> None:
-    """Write a copy of a GGUF with other metadata and the same tensor data.
+    """Write a copy of a GGUF with other metadata.
 
-    Example: gguftool edit model.gguf --set general.name=Mine --set-file tokenizer.chat_template=chat.jinja
+    The output is INPUT-edited.gguf, with the same tensor data.
+
+    \b
+    Examples:
+      gguftool edit model.gguf --set general.name=Mine
+      gguftool edit model.gguf --set 'tokenizer.ggml.eos_token_id=<|im_end|>'
+      gguftool inspect model.gguf --get tokenizer.chat_template > chat.jinja
+      gguftool edit model.gguf --set-file tokenizer.chat_template=chat.jinja
     """
     with progress_bar("edit", quiet) as progress:
         edited = gguftool.edit(

@@ -4,11 +4,19 @@ import typer
 
 import gguftool
 from gguftool.commands.options import Json, Quiet, Threads
+from gguftool.commands.slips import with_hints
 from gguftool.commands.terminal import progress_bar, say, show_json, show_table
 from gguftool.commands.text_options import Chunks, Context, Text, TorchDevice
 from gguftool.phrases import count_of
 
 
+@with_hints(
+    "It compares two models. Name the text with --text",
+    {
+        "-m --model VALUE": "Write it as: gguftool eval ORIGINAL QUANTIZED --text FILE",
+        "-f --file VALUE": "Write --text FILE",
+    },
+)
 def eval(
     original: Annotated[
         str, typer.Argument(metavar="ORIGINAL", help="The model to compare with: GGUF or a checkpoint.")
@@ -25,13 +33,13 @@ def eval(
     as_json: Json = False,
     quiet: Quiet = False,
 ) -> None:
-    """Measure how far a quantized model's predictions are from the original's.
+    """Compare a quantized model's predictions with the original's.
 
     Use other text than the model was calibrated on. This needs the extra gguftool[calibrate].
 
     \b
     Example:
-      gguftool eval model.gguf model-q4_k_m.gguf --text held-out.txt --max-kld 0.05
+      gguftool eval model.gguf small.gguf --text held-out.txt --max-kld 0.05
     """
     with progress_bar("eval", quiet) as progress:
         result = gguftool.eval(

@@ -1,14 +1,13 @@
 from __future__ import annotations
 
-import sys
-from collections.abc import Iterable
-from typing import TYPE_CHECKING, Annotated
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 import gguftool
-from gguftool.commands.options import Input, Json, Quiet, Threads
-from gguftool.commands.terminal import progress_bar, say, show, show_json
+from gguftool.commands.options import INPUT_HELP, Json, Quiet, Threads
+from gguftool.commands.terminal import progress_bar, say, show_json, show_verbatim
 from gguftool.containers.manifest import label_text, manifest_line
 
 if TYPE_CHECKING:
@@ -20,7 +19,7 @@ _ERRORS = {4: "ERROR manifest does not have any known hash format in", 5: "ERROR
 
 
 def hash(
-    source: Input,
+    sources: Annotated[list[str], typer.Argument(metavar="INPUT", help=INPUT_HELP)],
     xxh64: Annotated[bool, typer.Option("--xxh64", help="XXH64: fast, not cryptographic. The default.")] = False,
     sha1: Annotated[bool, typer.Option("--sha1", help="SHA-1.")] = False,
     sha256: Annotated[bool, typer.Option("--sha256", help="SHA-256.")] = False,
@@ -37,12 +36,16 @@ def hash(
     quiet: Quiet = False,
     threads: Threads = None,
 ) -> None:
-    """Hash the tensor data, in llama-gguf-hash's format, or verify it against a manifest.
+    """Hash the tensor data, or verify it against a manifest.
 
+    The lines are llama-gguf-hash's. Metadata, such as a chat template, is not hashed: sha256sum covers a whole file.
     A split model hashes as its merged self. --check exits with 1 on a mismatch, 3 if part of the model is not
     accounted for, 4 if the manifest holds no known hash, and 5 if it cannot be read.
 
-    Example: gguftool hash model.gguf --sha256 > model.manifest
+    \b
+    Examples:
+      gguftool hash *.gguf --sha256 > manifest.txt
+      gguftool hash model-q8_0.gguf --check manifest.txt
     """
     flags = {
         "xxh64": xxh64 or every,
@@ -52,41 +55,45 @@ def hash(
         "content": content,
     }
     algorithms = [name for name, wanted in flags.items() if wanted]
+    options: dict[str, Any] = {"per_tensor": not no_layer, "threads": threads}
     if check is None:
-        with progress_bar("hash", quiet) as progress:
-            hashes = gguftool.hash(source, algorithms, per_tensor=not no_layer, threads=threads, progress=progress)
+        hashed = []
+        for source in sources:
+            with progress_bar("hash", quiet) as progress:
+                hashed.append(gguftool.hash(source, algorithms, progress=progress, **options))
         if json:
-            show_json(hashes)
+            show_json(hashed if sources[1:] else hashed[0])
         else:
-            _write(manifest_line(d.algorithm, d.digest, source, d.tensor) + "\n" for d in hashes.digests)
+            lines = (manifest_line(d.algorithm, d.digest, h.source, d.tensor) for h in hashed for d in h.digests)
+            show_verbatim("".join(f"{line}\n" for line in lines))
         return
-    with progress_bar("verify", quiet) as progress:
-        result = gguftool.verify(source, check, algorithms, per_tensor=not no_layer, threads=threads, progress=progress)
-    if not (quiet and result.ok):
-        for note in result.notes:
-            say(note)
+    results = []
+    for source in sources:
+        with progress_bar("verify", quiet) as progress:
+            results.append(gguftool.verify(source, check, algorithms, progress=progress, **options))
+        if results[-1].status in _ERRORS:
+            break
     if json:
-        show_json(result)
+        show_json(results if sources[1:] else results[0])
     elif not quiet:
-        _write(_verification_lines(result, label_text(check)))
-    raise typer.Exit(int(result.status))
+        show_verbatim("".join(_verification_lines(results, label_text(check))))
+    for note in (note for result in results if not (quiet and result.ok) for note in result.notes):
+        say(note)
+    raise typer.Exit(_status(results))
 
 
-def _verification_lines(result: Verification, manifest: str) -> Iterable[str]:
-    if result.status in _ERRORS:
-        yield f"{_ERRORS[result.status]} {manifest}"
+def _status(results: Sequence[Verification]) -> int:
+    """A mismatch outranks a missing entry."""
+    return int(min((result.status for result in results if not result.ok), default=0))
+
+
+def _verification_lines(results: Sequence[Verification], manifest: str) -> Iterator[str]:
+    status = _status(results)
+    if status in _ERRORS:
+        yield f"{_ERRORS[status]} {manifest}"
         return
-    yield "  ".join(["manifest", manifest, *result.manifest_algorithms]) + "\n"
-    for line in result.lines:
+    yield "  ".join(["manifest", manifest, *results[0].manifest_algorithms]) + "\n"
+    for line in (line for result in results for line in result.lines):
         yield f"{manifest_line(line.algorithm, line.digest, line.file, line.tensor)}  -  {line.result}\n"
     yield "\n"
-    yield f"Verification results for {manifest} - {_OUTCOMES[result.status]}\n"
-
-
-def _write(lines: Iterable[str]) -> None:
-    """A file gets names byte for byte, as llama-gguf-hash needs them, even those that are not UTF-8."""
-    if sys.stdout.isatty():
-        for line in lines:
-            show(line.removesuffix("\n"))
-    else:
-        sys.stdout.buffer.writelines(line.encode("utf-8", "surrogateescape") for line in lines)
+    yield f"Verification results for {manifest} - {_OUTCOMES[status]}\n"

@@ -4,7 +4,8 @@ import typer
 
 import gguftool
 from gguftool.commands.options import Force, Input, Json, Output, Quiet, Threads
-from gguftool.commands.terminal import progress_bar, show, show_json
+from gguftool.commands.slips import with_hints
+from gguftool.commands.terminal import progress_bar, show, show_json, show_note
 from gguftool.commands.text_options import Chunks, Context, Text, TorchDevice
 from gguftool.phrases import count_of
 
@@ -13,6 +14,10 @@ ProcessOutput = Annotated[
 ]
 
 
+@with_hints(
+    "There is one INPUT. Name the text with --text, and the output with -o",
+    {"-m --model VALUE": "Write it as: gguftool imatrix MODEL --text FILE", "--file VALUE": "Write --text FILE"},
+)
 def imatrix(
     source: Input,
     text: Text,
@@ -26,9 +31,9 @@ def imatrix(
     as_json: Json = False,
     quiet: Quiet = False,
 ) -> None:
-    """Make an importance matrix, for --imatrix or for llama-quantize.
+    """Make an importance matrix from sample text.
 
-    The output is INPUT-imatrix.gguf. This needs the extra gguftool[calibrate].
+    The output is INPUT-imatrix.gguf, for --imatrix or for llama-quantize. This needs the extra gguftool[calibrate].
 
     \b
     Example:
@@ -51,6 +56,6 @@ def imatrix(
         show_json(report)
     elif not quiet:
         for note in report.notes:
-            show(note, style="yellow")
+            show_note(note)
         measured = f"{count_of(report.entries, 'tensor')}, from {count_of(report.chunks, 'chunk')} of {report.context}"
         show(f"Wrote {report.file} ({measured} tokens)", style="bold")

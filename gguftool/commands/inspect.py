@@ -1,5 +1,6 @@
 from __future__ import annotations
 
+import json
 from collections import defaultdict
 from typing import TYPE_CHECKING, Annotated
 
@@ -7,7 +8,20 @@ import typer
 
 import gguftool
 from gguftool.commands.options import Input, Json, Quiet, Threads
-from gguftool.commands.terminal import bar, byte_size, percent, progress_bar, shape_text, show, show_json, show_table
+from gguftool.commands.slips import with_hints
+from gguftool.commands.terminal import (
+    bar,
+    byte_size,
+    percent,
+    progress_bar,
+    shape_text,
+    show,
+    show_json,
+    show_note,
+    show_table,
+    show_verbatim,
+    terminal_width,
+)
 from gguftool.commands.values import type_text, value_text
 from gguftool.errors import GGUFToolError
 from gguftool.phrases import count_of
@@ -16,13 +30,21 @@ if TYPE_CHECKING:
     from gguftool.api.check import CheckResult
     from gguftool.api.inspect import Inspection, TensorInfo, TokenizerInfo
     from gguftool.api.stats import Stats
+    from gguftool.api.values import ShownValue
     from gguftool.containers.packed.openvino import Buffer, Span
 
 
+@with_hints(
+    "There is one INPUT. Name a metadata key with --get, and a tensor with --tensor",
+    {"--chat-template": "Write --get tokenizer.chat_template", "--no-tensors": "Write --metadata"},
+)
 def inspect(
     source: Input,
     tensors: Annotated[bool, typer.Option("--tensors", help="List the tensors.")] = False,
     metadata: Annotated[bool, typer.Option("--metadata", help="List the metadata; with --json, whole arrays.")] = False,
+    get: Annotated[
+        str | None, typer.Option(metavar="KEY", help="Print only this key's value: text as it is, the rest as JSON.")
+    ] = None,
     stats: Annotated[bool, typer.Option("--stats", help="Read the data: range, RMS, and NaN counts.")] = False,
     tensor: Annotated[
         list[str] | None,
@@ -39,7 +61,7 @@ def inspect(
             help="Also check for llama.cpp, openvino-cpu, openvino-gpu or openvino-npu. Implies --check.",
         ),
     ] = None,
-    json: Json = False,
+    as_json: Json = False,
     quiet: Quiet = False,
     threads: Threads = None,
 ) -> None:
@@ -47,14 +69,20 @@ def inspect(
 
     Shapes are row-major, as in NumPy and PyTorch: experts x rows x columns.
 
-    Example: gguftool inspect model.gguf --stats --tensor token_embd.weight
+    \b
+    Examples:
+      gguftool inspect model.gguf --stats --tensor token_embd.weight
+      gguftool inspect model.gguf --get tokenizer.chat_template > chat.jinja
+      gguftool inspect model.gguf --runtime openvino-npu
     """
+    if get is not None and (tensors or metadata or stats or tensor or check or runtime):
+        raise GGUFToolError("--get prints one value and nothing else. Run the other options without it")
     if check or runtime is not None:
         if metadata or stats or tensor:
             raise GGUFToolError("--check covers the whole model. Run --metadata, --stats and --tensor without it")
         with progress_bar("check", quiet) as progress:
             checked = gguftool.check(source, runtime, threads=threads, progress=progress)
-        if json:
+        if as_json:
             show_json(checked)
         elif not (quiet and checked.ok):
             _show_check(checked, tensors)
@@ -63,19 +91,22 @@ def inspect(
         model = gguftool.inspect(
             source,
             tensors=tensor or (),
+            get=get,
             stats=stats,
-            whole_arrays=json and metadata,
+            whole_arrays=as_json and metadata,
             threads=threads,
             progress=progress,
         )
-    if json:
+    if as_json:
         show_json(model)
+    elif get is not None:
+        value = model.metadata[get].value
+        show_verbatim(value if isinstance(value, str) else json.dumps(value, ensure_ascii=False) + "\n")
     else:
         _show_summary(model)
         if metadata:
             show()
-            rows = ((key, type_text(value), value_text(value, 80)) for key, value in model.metadata.items())
-            show_table(["key", "type", "value"], rows)
+            _show_metadata(model.metadata)
         if tensors or tensor or stats:
             _show_tensors(model.tensors)
     if model.damage:
@@ -115,6 +146,14 @@ def _show_summary(model: Inspection) -> None:
         )
         show()
         show_table(["type", ">tensors", ">bits", ">size", ">share", ""], rows)
+
+
+def _show_metadata(metadata: dict[str, ShownValue]) -> None:
+    types = {key: type_text(value) for key, value in metadata.items()}
+    taken = max(map(len, types), default=0) + max(map(len, types.values()), default=0) + 4
+    width = terminal_width()
+    room = 80 if width is None else max(24, width - taken)
+    show_table(["key", "type", "value"], ((key, types[key], value_text(metadata[key], room)) for key in metadata))
 
 
 def _type_text(name: str, stored_as: str) -> str:
@@ -196,7 +235,7 @@ def _show_check(checked: CheckResult, per_tensor: bool) -> None:
         causes[finding.message, finding.tensor if per_tensor else None].append(finding.tensor)
     for (message, _), names in causes.items():
         subject = f"{names[0]}{f' and {len(names) - 1:,} more' * (len(names) > 1)}: " if names[0] is not None else ""
-        show(subject + message, style="red")
+        show_note(subject + message, style="red")
     for note in checked.notes:
-        show(note, style="yellow")
+        show_note(note)
     show("No findings." if checked.ok else f"{count_of(len(checked.findings), 'finding')}.", style="bold")

@@ -13,13 +13,8 @@ def _output_path(text: str) -> Path:
     return Path(text)
 
 
-Input = Annotated[
-    str,
-    typer.Argument(
-        metavar="INPUT",
-        help="A GGUF file (any shard), a safetensors file, a checkpoint folder, or hf://owner/repo[/file][@revision].",
-    ),
-]
+INPUT_HELP = "A GGUF file (any shard), a safetensors file, a checkpoint folder, or hf://owner/repo[/file][@revision]."
+Input = Annotated[str, typer.Argument(metavar="INPUT", help=INPUT_HELP)]
 Output = Annotated[
     Path | None,
     typer.Option(
@@ -28,7 +23,12 @@ Output = Annotated[
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 Quiet = Annotated[bool, typer.Option("--quiet", "-q", help="Show no progress, and no report on what was done.")]
-Threads = Annotated[int | None, typer.Option(min=1, help="Worker threads. Default: the cores this process may use.")]
+Threads = Annotated[
+    int | None,
+    typer.Option(
+        "--threads", "-t", min=1, metavar="N", help="Worker threads. Default: the cores this process may use."
+    ),
+]
 DryRun = Annotated[bool, typer.Option("--dry-run", help="Show what would be written, and write nothing.")]
 Force = Annotated[bool, typer.Option("--force", "-f", help="Replace an existing output.")]
 Scheduler = Annotated[

@@ -34,10 +34,10 @@ def repack_nvfp4(
     as_json: Json = False,
     quiet: Quiet = False,
 ) -> None:
-    """Move NVFP4 weights between GGUF and vLLM's formats, bit for bit.
+    """Move NVFP4 weights between GGUF and vLLM's formats.
 
-    The output is NAME.gguf; a folder, which loads as it is; or NAME.safetensors, which keeps the input's tensor names
-    and row order, and so works for any GGUF.
+    They move bit for bit. The output is NAME.gguf; a folder, which loads as it is; or NAME.safetensors, which
+    keeps the input's tensor names and row order, and so works for any GGUF.
 
     \b
     Examples:

@@ -2,19 +2,31 @@
 
 from __future__ import annotations
 
+import re
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 import typer
 
-from gguftool.commands.terminal import byte_size, percent, say, shape_text, show, show_json, show_table
+from gguftool.commands.terminal import (
+    byte_size,
+    percent,
+    say,
+    shape_text,
+    show,
+    show_json,
+    show_note,
+    show_table,
+    terminal_width,
+)
 from gguftool.phrases import count_of
 
 if TYPE_CHECKING:
     from gguftool.api.writing import Report, TensorReport
 
 _SIZES = (">before", ">in file", ">packed")
+_NUMBER = re.compile(r"(?<=\.)\d+(?=\.)")
 
 
 def show_reports(reports: Sequence[Report], *, as_json: bool, quiet: bool, per_tensor: bool = True) -> None:
@@ -29,7 +41,7 @@ def show_reports(reports: Sequence[Report], *, as_json: bool, quiet: bool, per_t
             if number:
                 show()
             if per_tensor:
-                _show_tensors(report)
+                (_show_tensors if terminal_width() is None else _show_folded)(report)
             _show_summary(report)
     failed = [(report.files[0], report.mismatches) for report in reports if report.mismatches]
     for path, names in failed:
@@ -60,6 +72,24 @@ def _show_tensors(report: Report) -> None:
     show()
 
 
+def _show_folded(report: Report) -> None:
+    """For a terminal: under each reason, a line for the tensors that differ only in a layer's or expert's number."""
+    from gguftool.api.writing import Totals
+
+    groups: dict[str, dict[tuple[str, ...], list[TensorReport]]] = defaultdict(lambda: defaultdict(list))
+    for tensor in report.tensors:
+        groups[tensor.reason][_NUMBER.sub("*", tensor.name), tensor.source_type, _target(tensor)].append(tensor)
+    rows: list[tuple[object, ...] | str] = []
+    for reason, lines in groups.items():
+        rows.append(reason)
+        for (pattern, *types), tensors in lines.items():
+            name, totals = pattern if tensors[1:] else tensors[0].name, Totals.of(tensors)
+            error = _error_column(report, _error_text(totals.error))
+            rows.append((f"  {name}", totals.tensors, *types, byte_size(totals.bytes), *error))
+    show_table(("why, and which", ">tensors", "from", "to", ">in file", *_error_column(report, ">error")), rows)
+    show()
+
+
 def _target(tensor: TensorReport) -> str:
     return "kept" if tensor.type == tensor.source_type else tensor.type
 
@@ -83,7 +113,7 @@ def _show_summary(report: Report) -> None:
     show_table(("from", "to", ">tensors", *_SIZES, ">bits/weight", *_error_column(report, ">error")), rows)
     show()
     for note in report.notes:
-        show(note, style="yellow")
+        show_note(note)
     others = f" and {len(report.files) - 1} more" if len(report.files) > 1 else ""
     verb = "Would write" if report.dry_run else "Wrote"
     show(f"{verb} {report.files[0]}{others} ({byte_size(report.file_bytes)})", style="bold")

@@ -7,15 +7,21 @@ from gguftool.commands.conversion_options import Layout, Lossless, PreTokenizer,
 from gguftool.commands.options import DryRun, Force, Input, Json, Output, Quiet, Scheduler, SplitMaxSize, Threads
 from gguftool.commands.policy_options import EffortOption, with_policy_options
 from gguftool.commands.report import show_reports
+from gguftool.commands.slips import with_hints
 from gguftool.commands.terminal import progress_bar
 from gguftool.core import Effort
-from gguftool.errors import GGUFToolError
 
 
+@with_hints(
+    "There is one INPUT. Name the output with -o, and give each policy a --policy NAME of its own",
+    {
+        "--allow-requantize": "Leave it out: a quantized input is always taken",
+        "--type --outtype VALUE": "Write --policy NAME",
+    },
+)
 @with_policy_options
 def requant(
     source: Input,
-    stray: Annotated[list[str] | None, typer.Argument(hidden=True, metavar="")] = None,
     policy: Annotated[
         list[str] | None,
         typer.Option(
@@ -41,18 +47,19 @@ def requant(
 ) -> None:
     """Quantize a model, or change how it is quantized.
 
-    The output is INPUT-POLICY.gguf. With several policies the input is read once, and each policy's name is added to
-    the name given with -o.
+    The output is INPUT-POLICY.gguf, beside the input or in the folder that -o names. With several policies the input
+    is read once, and -o NAME.gguf gives NAME-POLICY.gguf. A terminal shows the layers together; a pipe gets a line for
+    each tensor.
 
     \b
     Examples:
-      gguftool requant model.gguf --policy q4_asym64
-      gguftool requant model.gguf --policy q4_k_m --policy q8_0 --imatrix imatrix.gguf
-      gguftool requant model.gguf --policy q4_sym128 --layout compressed-tensors -o folder/
-      gguftool requant model.gguf --policy q4_k_m --tensor-type attn_v=q8_0 --dry-run
+      gguftool requant model.gguf --policy q4_k_m
+      gguftool requant hf://owner/repo -p q4_k_m -p q6_k -p q8_0 -o release/
+      gguftool requant model.gguf --target-size 95MB --imatrix imatrix.gguf
+      gguftool requant model.gguf -p openvino --target-device npu
+      gguftool requant model.gguf -p q4_sym128 --layout compressed-tensors
+      gguftool requant model.gguf -p q4_k_m --tensor-type attn_v=q8_0 --dry-run
     """
-    if stray:  # llama-quantize's order of arguments
-        raise GGUFToolError(f"unexpected {stray[-1]}. Write it as: gguftool requant INPUT --policy NAME -o OUTPUT")
     with progress_bar("requant", quiet) as progress:
         reports = gguftool.requant(
             source,

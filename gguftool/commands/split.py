@@ -6,7 +6,8 @@ import typer
 
 import gguftool
 from gguftool.commands.options import DryRun, Force, Json, Output, Quiet, SplitMaxSize, Threads
-from gguftool.commands.terminal import byte_size, progress_bar, show, show_json
+from gguftool.commands.slips import OUTPUT_HINT, with_hints
+from gguftool.commands.terminal import byte_size, progress_bar, show, show_json, show_note
 from gguftool.phrases import count_of
 
 if TYPE_CHECKING:
@@ -17,6 +18,7 @@ GGUFInput = Annotated[
 ]
 
 
+@with_hints(OUTPUT_HINT, {"--merge": "Use `gguftool merge`", "--split": "Leave it out"})
 def split(
     source: GGUFInput,
     output: Output = None,
@@ -50,6 +52,7 @@ def split(
     show_written(written, json, quiet)
 
 
+@with_hints("Any one shard stands for them all. Name the output with -o", {"--merge": "Leave it out"})
 def merge(
     source: GGUFInput,
     output: Output = None,
@@ -85,4 +88,4 @@ def show_written(written: Written, json: bool, quiet: bool) -> None:
         for file in written.files:
             show(f"{verb} {file.path}: {byte_size(file.bytes)}, {count_of(file.tensors, 'tensor')}")
         for note in written.notes:
-            show(note)
+            show_note(note)

@@ -6,13 +6,18 @@ import dataclasses
 import json
 import math
 import os
+import shutil
 import sys
+import textwrap
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from gguftool.run import Progress
+
+
+_NARROWEST_COLUMN = 20
 
 
 def plain(text: object) -> str:
@@ -36,18 +41,53 @@ def show(line: str = "", style: str = "") -> None:
         print(plain(line))
 
 
-def show_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    """Aligned columns that are never cut or wrapped. A heading that starts with > aligns its column to the right.
+def terminal_width() -> int | None:
+    """None if stdout is a file or a pipe, where no line is ever wrapped or folded."""
+    return shutil.get_terminal_size().columns if sys.stdout.isatty() else None
 
+
+def _wrapped(text: str, indent: int) -> list[str]:
+    width = terminal_width()
+    if width is None or len(text) <= width or width - indent < _NARROWEST_COLUMN:
+        return [text]
+    return textwrap.wrap(text, width, subsequent_indent=" " * indent, break_long_words=False, break_on_hyphens=False)
+
+
+def show_note(note: str, style: str = "yellow") -> None:
+    for line in _wrapped(plain(note), indent=2):
+        show(line, style)
+
+
+def show_verbatim(text: str) -> None:
+    """A file gets the text byte for byte, even if it is not UTF-8. A terminal gets it line by line, made plain."""
+    if sys.stdout.isatty():
+        for line in text.removesuffix("\n").split("\n"):
+            show(line)
+    else:
+        sys.stdout.buffer.write(text.encode("utf-8", "surrogateescape"))
+        sys.stdout.buffer.flush()
+
+
+def show_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """Aligned columns, of which only the last wraps. A heading that starts with > aligns its column to the right.
+
+    A row that is one string spans the columns.
     Not a rich Table, which takes seconds to lay out the thousands of tensors in a mixture of experts.
     """
-    lines = [[heading.removeprefix(">") for heading in headings], *([plain(cell) for cell in row] for row in rows)]
-    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    lines = [
+        [heading.removeprefix(">") for heading in headings],
+        *(row if isinstance(row, str) else list(map(plain, row)) for row in rows),
+    ]
+    widths = [max(map(len, column)) for column in zip(*(row for row in lines if isinstance(row, list)), strict=True)]
     aligns = [str.rjust if heading.startswith(">") else str.ljust for heading in headings]
     for number, cells in enumerate(lines):
+        if isinstance(cells, str):
+            show_note(cells, style="cyan")
+            continue
         line = "  ".join(align(cell, width) for align, cell, width in zip(aligns, cells, widths, strict=True))
         if line.strip():
-            show(line.rstrip(), style="" if number else "bold")
+            for part in _wrapped(line.rstrip(), indent=len(line) - widths[-1]):
+                show(part, style="" if number else "bold")
 
 
 def show_json(result: object) -> None:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from os.path import commonprefix
 from typing import TYPE_CHECKING
 
-from gguftool.commands.terminal import show_table
+from gguftool.commands.terminal import show, show_table, terminal_width
 
 if TYPE_CHECKING:
     from gguftool.api.values import MetadataChange, ShownValue
@@ -30,7 +30,16 @@ def value_text(value: ShownValue, width: int, start: int = 0) -> str:
 
 
 def show_changes(changes: Sequence[MetadataChange], headings: tuple[str, str]) -> None:
-    show_table(["key", *headings, ""], map(_change_row, changes))
+    rows = list(map(_change_row, changes))
+    width = terminal_width()
+    if width is None or sum(max(map(len, column)) + 2 for column in zip(*rows, strict=True)) <= width:
+        show_table(["key", *headings, ""], rows)
+        return
+    for key, *cells in rows:
+        show(key, style="bold")
+        for heading, cell in zip([*headings, "differs"], cells, strict=True):
+            if cell:
+                show(f"  {heading:8}{cell}")
 
 
 def _change_row(change: MetadataChange) -> list[str]:

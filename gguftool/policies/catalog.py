@@ -6,9 +6,10 @@ import os
 from pathlib import Path
 
 from gguftool import formats
-from gguftool.errors import GGUFToolError, lookup
+from gguftool.errors import GGUFToolError
+from gguftool.phrases import suggestion
 from gguftool.policies import openvino, policy_file, presets
-from gguftool.policies.policy import Policy, PolicyOptions
+from gguftool.policies.policy import Device, Policy, PolicyOptions
 
 POLICIES = {policy.name: policy for policy in (*openvino.POLICIES, *presets.POLICIES)}
 
@@ -27,11 +28,11 @@ def find_policy(name: str | os.PathLike[str] | None, options: PolicyOptions) -> 
     if policy:
         return policy
     types = (options.tensor_type, options.tensor_type_file, options.output_tensor_type, options.token_embedding_type)
-    if not any((*types, options.prune_layers, options.override_kv)):
-        raise GGUFToolError(
-            "choose a policy, such as --policy q4_k_m, or a --target-size. `gguftool policies` lists them"
-        )
-    return POLICIES["copy"]
+    if any((*types, options.prune_layers, options.override_kv)):
+        return POLICIES["copy"]
+    if options.target_device:
+        raise GGUFToolError("--target-device needs an OpenVINO policy. For the backend's own, add --policy openvino")
+    raise GGUFToolError("choose a policy, such as --policy q4_k_m, or a --target-size. `gguftool policies` lists them")
 
 
 def _named(name: str) -> Policy:
@@ -44,4 +45,13 @@ def _named(name: str) -> Policy:
     }
     if name.lower().endswith(".toml"):
         return policy_file.read_policy(Path(name), choices)
-    return lookup("policy", name, choices)
+    key = name.strip().lower()
+    if key in choices:
+        return choices[key]
+    if "," in key:
+        hint = ". Give each policy a --policy of its own"
+    elif key in list(Device):
+        hint = f". For OpenVINO on that device, write --policy openvino --target-device {key}"
+    else:
+        hint = suggestion(key, choices) or ". `gguftool policies` lists them"
+    raise GGUFToolError(f"unknown policy {name!r}{hint}")
