@@ -3,21 +3,30 @@
 from __future__ import annotations
 
 import math
+import mmap
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
 from itertools import accumulate
+from threading import Lock
 from typing import Any, TypeVar
+from weakref import WeakKeyDictionary
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from gguftool.core import DATA, Codec, Floats, Parts, Shape, Tensor
+from gguftool.core import DATA, Bytes, Codec, Floats, Parts, Shape, Tensor
 from gguftool.errors import GGUFToolError
 from gguftool.run import CHUNK_WEIGHTS
 
 T = TypeVar("T")
+
+# A window holds an expert of gpt-oss in bf16, or any matrix of GPT-2 XL. The cache holds two, and their scales.
+_WINDOW_BYTES = 40 << 20
+_CACHE_BYTES = 88 << 20
+_MOST_WINDOWS = 16
+_MALLOC_BYTES = 2 << 20
 
 
 def constant(array: NDArray[Any], codec: Codec) -> Tensor:
@@ -102,25 +111,79 @@ def _covering_rows(tensor: Tensor, start: int, stop: int) -> tuple[int, int, int
 
 
 def transpose(tensor: Tensor) -> Tensor:
-    """Swap the last two axes of a tensor of plain numbers. Each chunk streams through the matrix that it lies in."""
+    """Swap the last two axes of a tensor of plain numbers. A matrix is read once for each window of its columns."""
     if tensor.codec.block != 1:
         raise GGUFToolError(f"{tensor.codec} blocks cannot be transposed without decoding them")
     *leading, height, width = tensor.shape
-    element = np.dtype(f"u{tensor.codec.block_bytes}")
-    step = max(1, CHUNK_WEIGHTS // width)
+    count = max(1, math.ceil(tensor.codec.nbytes((height, width)) / _WINDOW_BYTES))
+    span = math.ceil(width / count)
+    windows: dict[tuple[int, int], _Window] = {}
 
-    def read_columns(matrix: int, lo: int, hi: int) -> Parts:
-        out = np.empty((hi - lo, height), element)
-        for top in range(0, height, step):
-            bottom = min(top + step, height)
-            band = tensor.read(matrix * height + top, matrix * height + bottom)[DATA]
-            out[:, top:bottom] = band.view(element)[:, lo:hi].T
-        return {DATA: out.view(np.uint8)}
+    def columns(matrix: int, lo: int, hi: int) -> Iterator[Parts]:
+        if hi - lo == width:
+            yield {DATA: _Window(tensor, matrix, lo, hi).read()}
+            return
+        for number, left, right in by_matrix(lo, hi, span):
+            start = number * span
+            window = windows.setdefault((matrix, number), _Window(tensor, matrix, start, min(start + span, width)))
+            yield {DATA: window.remembered()[left - start : right - start]}
 
     def read(lo: int, hi: int) -> Parts:
-        return join([read_columns(m, a - m * width, b - m * width) for m, a, b in by_matrix(lo, hi, width)])
+        return join([part for m, a, b in by_matrix(lo, hi, width) for part in columns(m, a - m * width, b - m * width)])
 
     return Tensor((*leading, width, height), tensor.codec, read)
+
+
+@dataclass(frozen=True, eq=False)
+class _Window:
+    """A range of columns in one of a tensor's matrices."""
+
+    tensor: Tensor
+    matrix: int
+    lo: int
+    hi: int
+
+    @property
+    def nbytes(self) -> int:
+        return self.tensor.codec.nbytes((self.hi - self.lo, self.tensor.shape[-2]))
+
+    def read(self) -> Bytes:
+        """The columns as rows."""
+        height, element = self.tensor.shape[-2], np.dtype(f"u{self.tensor.codec.block_bytes}")
+        rows, first = _fresh_memory(self.nbytes).reshape(self.hi - self.lo, -1), self.matrix * height
+        # A band stays in the CPU's cache, and gives each row at least a cache line.
+        step = max(1, min(32, 4 * CHUNK_WEIGHTS // self.tensor.width), (1 << 16) // self.tensor.width)
+        for top in range(0, height, step):
+            band = self.tensor.read(first + top, first + min(top + step, height))[DATA]
+            rows.view(element)[:, top : top + step] = band.view(element)[:, self.lo : self.hi].T
+        return rows
+
+    def remembered(self) -> Bytes:
+        """As `read`. Chunks are worked on in order, so keeping the latest few windows makes each only once."""
+        with _latest_lock:
+            _latest[self] = reading, result = _latest.pop(self, (Lock(), []))
+            while len(_latest) > _MOST_WINDOWS or sum(window.nbytes for window in _latest) > _CACHE_BYTES:
+                del _latest[next(iter(_latest))]
+        with reading:
+            if not result:
+                result.append(self.read())
+        return result[0]
+
+
+# One budget for all tensors. A window goes as soon as its tensor does.
+_latest: WeakKeyDictionary[_Window, tuple[Lock, list[Bytes]]] = WeakKeyDictionary()
+_latest_lock = Lock()
+
+
+def _fresh_memory(size: int) -> Bytes:
+    """malloc would keep a large block, once freed, for each thread that ever made one."""
+    if size <= _MALLOC_BYTES:
+        return np.empty(size, np.uint8)
+    memory = mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
+    # Filling small pages takes longer than the transposing itself. Only Linux has others.
+    with suppress(AttributeError, OSError):
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    return np.frombuffer(memory, np.uint8)
 
 
 def by_matrix(lo: int, hi: int, height: int) -> Iterator[tuple[int, int, int]]:

@@ -7,8 +7,7 @@ import pytest
 from safetensors.numpy import save_file
 
 import gguftool
-from gguftool import GGUFToolError, run
-from gguftool.containers.packed import columns
+from gguftool import GGUFToolError, run, views
 from tests import packed_checkpoints as packed
 from tests import peers
 from tests.llama_runtime import llama_logits, relative_error
@@ -20,8 +19,8 @@ from tests.tiny_transformers import edit_json, tiny_checkpoint, transformers_out
 def small_pieces(monkeypatch):
     """Chunks and windows of columns that end inside the words which rows share."""
     monkeypatch.setattr(run, "CHUNK_WEIGHTS", 21 * 128)
-    monkeypatch.setattr(columns, "_WINDOW_BYTES", 3000)
-    monkeypatch.setattr(columns, "_CACHE_BYTES", 9000)
+    monkeypatch.setattr(views, "_WINDOW_BYTES", 3000)
+    monkeypatch.setattr(views, "_CACHE_BYTES", 9000)
 
 
 @pytest.fixture(scope="module")
@@ -154,6 +153,36 @@ def test_gptq(bits, version, symmetric, order, columns, carrier, tmp_path):
     assert_same_values(values, expected, 0 if carrier != "f16" else 5e-4)
 
 
+@pytest.mark.parametrize(
+    ("bits", "version", "taken"),
+    [
+        (2, "2.2.0", [0b01010101010101010101010101010101]),
+        (4, "7.3.4", [0b00010001000100010001000100010001]),
+        (3, "5.8.0", [int(pattern * 11, 2) % 2**32 for pattern in ("100", "010", "001")]),
+        (3, "7.3.4", None),
+    ],
+)
+def test_gptqmodel_subtracts_from_whole_words_of_zero_points(bits, version, taken, tmp_path):
+    codes, zeros, scales = random_grid(bits, 32, 64, 2)
+    assert (zeros == 0).any()
+    stored = words(zeros.T, bits).view("u4") - np.array(taken, "u4") if taken else words(zeros.T - 1, bits)
+    tensors = {"w.qweight": words(codes, bits).T, "w.qzeros": stored.view("i4"), "w.scales": scales.T}
+    config = {"quant_method": "gptq", "bits": bits, "sym": False, "meta": {"quantizer": [f"gptqmodel:{version}"]}}
+    expected = ((codes - zeros.repeat(32, 1)) * scales.repeat(32, 1)).astype(np.float32)
+    assert_same_values(decoded(checkpoint(tmp_path / "source", tensors, config)), {"w.weight": expected})
+
+
+@pytest.mark.parametrize(("rows", "group_size"), [(12, 64), (4, -1)])
+def test_gptq_whose_zero_points_end_inside_a_word(rows, group_size, tmp_path):
+    codes, zeros, scales = random_grid(4, rows, 160 if group_size < 0 else 320, 1 if group_size < 0 else 5)
+    padded = np.pad(zeros.T, ((0, 0), (0, -rows % 8)))
+    tensors = {"w.qweight": words(codes, 4).T, "w.qzeros": words(padded, 4), "w.scales": scales.T}
+    config = {"quant_method": "gptq", "format": "gptq_v2", "bits": 4, "group_size": group_size}
+    size = codes.shape[1] // zeros.shape[1]
+    expected = ((codes - zeros.repeat(size, 1)) * scales.repeat(size, 1)).astype(np.float32)
+    assert_same_values(imported(checkpoint(tmp_path / "source", tensors, config))[1], {"w.weight": expected})
+
+
 def test_a_whole_gptq_model_with_the_idle_biases_that_autogptq_saved(tmp_path):
     plain = tiny_checkpoint(tmp_path / "plain", "mistral", "float16", intermediate_size=128)
     tensors = weights_of(plain)
@@ -198,6 +227,17 @@ def test_fp8_blocks_that_overhang_the_matrix(scale_type, tmp_path):
     assert imported(source)[0]["w.weight"].exact == (scale_type != "float32")
 
 
+def test_e5m2_is_not_passed_off_as_the_e4m3_that_loaders_expect(tmp_path):
+    torch = peers.module("torch")
+    tensors = {f"{stem}.weight_scale": torch.tensor([0.5]) for stem in "ab"}
+    tensors["a.weight"] = torch.full((4, 32), 448.0).to(torch.float8_e4m3fn)
+    tensors["b.weight"] = torch.full((4, 32), 4096.0).to(torch.float8_e5m2)
+    source = packed.save(tensors, tmp_path / "source", None, {"quant_method": "fp8"})
+    gguftool.convert(source, tmp_path / "out", layout="compressed-tensors", lossless=True)
+    found = packed.load(tmp_path / "out")
+    assert [found[f"{stem}.weight"].dtype for stem in "ab"] == [torch.float8_e4m3fn, torch.bfloat16]
+
+
 def test_gpt_oss_keeps_its_mxfp4(tmp_path):
     torch, mxfp4 = peers.module("torch"), peers.module("transformers.integrations.mxfp4")
     plain = tiny_checkpoint(tmp_path / "plain", "gpt_oss")
@@ -224,6 +264,9 @@ def test_gpt_oss_keeps_its_mxfp4(tmp_path):
     [
         ({"quant_method": "gptq", "checkpoint_format": "marlin"}, None, "in the marlin format"),
         ({"quant_method": "gptq"}, "w.qzeros", "lacks w.qzeros"),
+        ({"quant_method": "gptq", "desc_act": True}, None, "lacks w.g_idx"),
+        ({"quant_method": "gptq", "rotation": "hadamard"}, None, "need the rotation"),
+        ({"quant_method": "gptq", "group_size": "48"}, None, "group_size is '48', not a whole number"),
         ({"quant_method": "awq", "version": "gemv"}, None, "in the gemv format"),
         ({"quant_method": "awq"}, None, "w.qzeros has the shape"),
         ({"quant_method": "fp8"}, None, "does not know how fp8 uses w.qweight"),

@@ -136,9 +136,10 @@ def fused_scales(folder, pattern):
     return {t.item() for name, t in packed.load(folder).items() if re.fullmatch(pattern, name)}
 
 
-def test_deepseeks_latent_projections_share_a_scale(tmp_path):
+@pytest.mark.parametrize("raw", [False, True])
+def test_deepseeks_latent_projections_share_a_scale(raw, tmp_path):
     source = tiny_checkpoint(tmp_path / "plain", "deepseek_v3", "bfloat16")
-    gguftool.requant(source, "nvfp4", tmp_path / "out", layout="modelopt")
+    gguftool.convert(source, tmp_path / "out", policy="nvfp4", layout="modelopt", raw=raw)
     pattern = r"model.layers.0.self_attn.(q_a_proj|kv_a_proj_with_mqa).weight_scale_2"
     assert sum(bool(re.fullmatch(pattern, name)) for name in packed.load(tmp_path / "out")) == 2
     assert len(fused_scales(tmp_path / "out", pattern)) == 1

@@ -1,6 +1,7 @@
 """Views and the executor, against the same operations in NumPy."""
 
 import threading
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -46,6 +47,28 @@ def test_transpose_and_reshape(experts, height, width, step):
     array, tensor = numbered(experts, height, width)
     assert_holds(views.transpose(tensor), array.swapaxes(1, 2), step)
     assert_holds(views.reshape(tensor, (width, experts * height)), array.reshape(width, -1), step)
+
+
+@pytest.mark.parametrize("windows", [1, 3])
+def test_transposing_reads_a_matrix_once_for_each_window_and_not_for_each_chunk(windows, monkeypatch):
+    (array, source), rows_read = numbered(2, 50, 90), []
+    monkeypatch.setattr(views, "_WINDOW_BYTES", array[0].nbytes // windows)
+    counting = Tensor(source.shape, F32, lambda lo, hi: rows_read.append(hi - lo) or source.read(lo, hi))
+    assert_holds(views.transpose(counting), array.swapaxes(1, 2), 7)
+    assert sum(rows_read) == windows * source.rows
+
+
+def test_transposed_tensors_share_one_budget_and_leave_nothing_behind(monkeypatch):
+    source = numbered(500, 500)[1]
+    monkeypatch.setattr(views, "_CACHE_BYTES", 2 * source.nbytes)
+    tracemalloc.start()
+    tensors = [views.transpose(source) for _ in range(6)]
+    assert [tensor.values(3, 4)[0, 1] for tensor in tensors] == [503] * 6
+    held = tracemalloc.get_traced_memory()[0]
+    del tensors
+    left = tracemalloc.get_traced_memory()[0]
+    tracemalloc.stop()
+    assert (round(held / source.nbytes), round(left / source.nbytes)) == (2, 0)
 
 
 def test_quantized_rows_move_without_rounding():

@@ -10,7 +10,7 @@ from gguftool.api.destination import OutputKind, Target, labelled, named_for, na
 from gguftool.api.writing import final_tensors
 from gguftool.arch import Conversion
 from gguftool.containers.checkpoint_write import main_codec
-from gguftool.containers.packed import OPENVINO
+from gguftool.containers.packed import OPENVINO, modules
 from gguftool.core import Floats, Importance, Model, Plan, Step
 from gguftool.formats.foreign import Foreign
 from gguftool.formats.fp4 import NVFP4_BLOCKS, SCALED_NVFP4
@@ -87,6 +87,11 @@ def _fitted(plan: Plan, target: Target, from_gguf: bool, by_policy: bool) -> Pla
     return fitting.without_idle_input_scales(plan)
 
 
+def _fused_group(name: str) -> str:
+    """With --raw, a policy sees a checkpoint's own names."""
+    return peak_group(modules.fused_name(name))
+
+
 def _for_checkpoints(policy: Policy) -> Policy:
     """The planner withholds NVFP4 where llama.cpp would not apply its global scale. No such limit holds here, so
     the policy asks for bare blocks, and for all of a fused layer. `_with_global_scales` then adds the scales.
@@ -94,8 +99,8 @@ def _for_checkpoints(policy: Policy) -> Policy:
 
     def choose(model: Model, options: PolicyOptions) -> dict[str, Step]:
         steps = dict(policy.choose(model, options))
-        scaled = {peak_group(name): step for name, step in steps.items() if step.codec == SCALED_NVFP4}
-        found = {name: scaled.get(peak_group(name)) for name in steps}
+        scaled = {_fused_group(name): step for name, step in steps.items() if step.codec == SCALED_NVFP4}
+        found = {name: scaled.get(_fused_group(name)) for name in steps}
         return steps | {name: replace(step, codec=NVFP4_BLOCKS) for name, step in found.items() if step}
 
     return replace(policy, choose=choose)
@@ -107,7 +112,7 @@ def _with_global_scales(plan: Plan) -> Plan:
         source = plan.model.tensors[name].codec
         if step.codec == NVFP4_BLOCKS:
             codec = source if source.name == step.codec.name else SCALED_NVFP4
-            steps[name] = replace(step, codec=codec, peak_group=peak_group(name))
+            steps[name] = replace(step, codec=codec, peak_group=_fused_group(name))
     return replace(plan, steps=steps)
 
 

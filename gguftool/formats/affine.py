@@ -14,14 +14,13 @@ from gguftool.formats import kernels
 from gguftool.formats.foreign import Foreign, Move, plain, with_loss
 from gguftool.formats.grids import CODES, SCALES, ZEROS, CarriedGrid, Grid, zero_points
 from gguftool.formats.legacy import Q4_0, Q4_1, Q5_0, Q8_0
-from gguftool.formats.openvino_native import Extracted, extract
+from gguftool.formats.openvino_native import Extracted
 from gguftool.formats.plain import F16, F32, Plain
 from gguftool.formats.quantizer import Scales
 from gguftool.formats.scalar import ScalarBlocks
 
 U8 = plain("u8")
 _SYMMETRIC_BITS: dict[Codec, int] = {Q4_0: 4, Q5_0: 5, Q8_0: 8}
-_EXTRACTED = {"q4_1": (4, 32, F16), "q4_k": (4, 32, F16), "q5_1": (8, 32, F16), "q5_k": (8, 32, F16), "q6_k": (8, 16)}
 
 
 class Affine(Foreign):
@@ -176,25 +175,3 @@ def _lifted(source: Codec, grid: Affine, parts: Parts) -> Parts:
     if grid.zero:
         lifted[ZEROS] = zero_points(Scales(widened(lifted[SCALES]), widened(firsts["m"]))).astype(np.uint8)
     return lifted
-
-
-def extracted_form(codec: Codec) -> Affine | None:
-    """What the OpenVINO backend's native extraction makes of a type that no Affine holds exactly."""
-    form: Any = _EXTRACTED.get(codec.name)
-    return Affine(*form) if form else None
-
-
-def extraction(source: Codec, target: Affine) -> Move:
-    """Keep the codes, and round each scale and zero point to f16."""
-
-    def move(parts: Parts) -> Parts:
-        found, values = extract(source, parts, expert=True), source.decode(parts)
-        if found.zeros is None:
-            return with_loss({CODES: found.codes.view(np.uint8) ^ 0x80, SCALES: found.scales}, target, values)
-        codes, scales, zeros = found.codes.reshape(*found.scales.shape, -1), found.scales, found.zeros
-        # Where a group is all offset, no zero point reaches it. One step of its own size does.
-        flat = (scales == 0) | ~np.isfinite(zeros)
-        codes[flat], zeros[flat], scales[flat] = 1, 0, values.reshape(codes.shape)[flat].mean(axis=-1)
-        return with_loss({CODES: found.codes, SCALES: scales, ZEROS: zeros}, target, values)
-
-    return move

@@ -78,6 +78,7 @@ class ScaledFP8(Foreign):
     def nbytes(self, shape: Shape) -> int:
         return math.prod(shape) + self.scale.nbytes((*shape[:-2], *self.tiles(shape)))
 
+    @np.errstate(invalid="ignore")
     def decode(self, parts: Parts) -> Floats:
         values: Floats = _byte_values(self.number).take(parts[CODES])
         scales = parts[SCALES].astype(np.float32)

@@ -2,10 +2,19 @@
 
 from __future__ import annotations
 
+from typing import Any
+
+import numpy as np
+
 from gguftool.core import DATA, LOSS, Codec, Parts, Tensor
-from gguftool.formats.affine import Affine, extracted_form, extraction
-from gguftool.formats.foreign import PAIRED_NVFP4, FusedNVFP4, Move
+from gguftool.formats.affine import Affine
+from gguftool.formats.foreign import PAIRED_NVFP4, FusedNVFP4, Move, with_loss
 from gguftool.formats.fp4 import NVFP4_BLOCKS, SCALED_NVFP4
+from gguftool.formats.grids import CODES, SCALES, ZEROS
+from gguftool.formats.openvino_native import extract
+from gguftool.formats.plain import F16
+
+_EXTRACTED = {"q4_1": (4, 32, F16), "q4_k": (4, 32, F16), "q5_1": (8, 32, F16), "q5_k": (8, 32, F16), "q6_k": (8, 16)}
 
 
 def move_between(source: Codec, target: Codec) -> Move | None:
@@ -20,7 +29,7 @@ def move_between(source: Codec, target: Codec) -> Move | None:
         paired = dict if source == PAIRED_NVFP4 else PAIRED_NVFP4.adopt(source)
         return (lambda parts: target.rescaled(paired(parts))) if paired else None
     if isinstance(target, Affine) and target == extracted_form(source):
-        return extraction(source, target)
+        return _extraction(source, target)
     return target.adopt(source)
 
 
@@ -40,3 +49,25 @@ def moved(tensor: Tensor, codec: Codec) -> Tensor:
         return {**after, LOSS: before[LOSS] + after[LOSS] * (1, 0) if LOSS in after else before[LOSS]}
 
     return Tensor(tensor.shape, codec, read, tensor.origin)
+
+
+def extracted_form(codec: Codec) -> Affine | None:
+    """What the OpenVINO backend's native extraction makes of a type that no Affine holds exactly."""
+    form: Any = _EXTRACTED.get(codec.name)
+    return Affine(*form) if form else None
+
+
+def _extraction(source: Codec, target: Affine) -> Move:
+    """Keep the codes, and round each scale and zero point to f16."""
+
+    def move(parts: Parts) -> Parts:
+        found, values = extract(source, parts, expert=True), source.decode(parts)
+        if found.zeros is None:
+            return with_loss({CODES: found.codes.view(np.uint8) ^ 0x80, SCALES: found.scales}, target, values)
+        codes, scales, zeros = found.codes.reshape(*found.scales.shape, -1), found.scales, found.zeros
+        # Where a group is all offset, no zero point reaches it. One step of its own size does.
+        flat = (scales == 0) | ~np.isfinite(zeros)
+        codes[flat], zeros[flat], scales[flat] = 1, 0, values.reshape(codes.shape)[flat].mean(axis=-1)
+        return with_loss({CODES: found.codes, SCALES: scales, ZEROS: zeros}, target, values)
+
+    return move

@@ -32,6 +32,7 @@ class Extracted:
     zeros: NDArray[Any] | None = None
     """(rows, groups): uint8, or float16 for experts."""
 
+    @np.errstate(invalid="ignore")
     def values(self) -> Floats:
         """The weights that the backend computes with."""
         if self.scales.dtype == np.uint8:

@@ -16,8 +16,7 @@ from numpy.typing import NDArray
 from gguftool import views
 from gguftool.containers.json_text import json_bytes
 from gguftool.containers.packed import COMPRESSED_TENSORS, modules
-from gguftool.containers.packed.gptq import stated_group_size
-from gguftool.containers.packed.integers import IntegerWeight, put_integers
+from gguftool.containers.packed.integers import IntegerWeight, bits_of, put_integers, stated_group_size, words_for
 from gguftool.containers.packed.mxfp4 import mxfp4_weight
 from gguftool.containers.packed.nvfp4 import INPUT_SCALE
 from gguftool.containers.packed.parts import SCALE_TYPES, Cutter, Stored, numbers, plain_codec, stem_of
@@ -53,7 +52,8 @@ def read_compressed_tensors(stored: Stored, config: Mapping[str, Any]) -> None:
     sizes = {stated_group_size(weights) for weights in stated_weights(config)} - {None}
     size = sizes.pop() if len(sizes) == 1 else None
     as_bytes = [stem for stem in stored.stems(".weight", ["i8"]) if f"{stem}.weight_scale" in stored.left]
-    weights = [_packed_weight(stored, stem, size) for stem in stored.stems(".weight_packed")]
+    widths = [weights.get("num_bits") for weights in stated_weights(config)]
+    weights = [_packed_weight(stored, stem, size, widths) for stem in stored.stems(".weight_packed")]
     put_integers(stored, weights + [_byte_weight(stored, stem, size) for stem in as_bytes])
 
 
@@ -109,10 +109,10 @@ def _byte_weight(stored: Stored, stem: str, size: int | None) -> IntegerWeight:
     return _weight(stored, f"{stem}.weight", codes.shape, 8, size, lambda a, b: codes.read(a, b)[DATA] ^ _SIGN, zeros)
 
 
-def _packed_weight(stored: Stored, stem: str, size: int | None) -> IntegerWeight:
+def _packed_weight(stored: Stored, stem: str, size: int | None, widths: list[Any]) -> IntegerWeight:
     words = stored.matrix(f"{stem}.weight_packed", ["i32"])
     shape = tuple(numbers(stored.take(f"{stem}.weight_shape", ["i64", "i32"], (len(words.shape),))).ravel().tolist())
-    bits = next((b for b in (4, 8, 2, 3, 5, 6, 7) if _words(shape[-1], b) == words.width), 0)
+    bits = bits_of(shape[-1], words.width, widths)
     if not bits or shape[:-1] != words.shape[:-1]:
         raise GGUFToolError(f"{stem}.weight_packed has the shape {list(words.shape)}, which cannot hold {list(shape)}")
 
@@ -121,22 +121,18 @@ def _packed_weight(stored: Stored, stem: str, size: int | None) -> IntegerWeight
 
     name = f"{stem}.weight_zero_point"
     if name in stored.left and stored.left[name].codec == _I32:
-        zeros = stored.matrix(name, ["i32"], (*shape[:-2], _words(shape[-2], bits), stored.left[name].width))
+        zeros = stored.matrix(name, ["i32"], (*shape[:-2], words_for(shape[-2], bits), stored.left[name].width))
         read_zeros: Callable[[int, int], Bytes] | None = _zeros_down_the_rows(zeros, shape[-2], bits)
     else:
         read_zeros = _signed_zeros(stored, name, shape, bits)
     return _weight(stored, f"{stem}.weight_packed", shape, bits, size, read_codes, read_zeros)
 
 
-def _words(count: int, bits: int) -> int:
-    return -(-count * bits // 32)
-
-
 def _zeros_down_the_rows(zeros: Tensor, height: int, bits: int) -> Callable[[int, int], Bytes]:
     def read_in(matrix: int, lo: int, hi: int) -> Bytes:
         # A run of 32 zero points fills whole words at any width.
         start, skipped = matrix * zeros.shape[-2], lo // 32 * 32
-        words = numbers(zeros, start + _words(skipped, bits), start + _words(hi, bits))
+        words = numbers(zeros, start + words_for(skipped, bits), start + words_for(hi, bits))
         return unpack_bits(words.T.copy().view(np.uint8), bits, hi - skipped)[:, lo - skipped :].T
 
     def read(lo: int, hi: int) -> Bytes:
@@ -159,7 +155,7 @@ def common_scheme(grids: list[Affine], symmetric: bool = False) -> Affine | None
 def integer_pieces(name: str, tensor: Tensor) -> dict[str, Tensor]:
     codec, stem, (*stacks, height, columns) = tensor.codec, stem_of(name), tensor.shape
     assert isinstance(codec, Affine)
-    bits, groups, per_word, tall = codec.bits, codec.groups(columns), 32 // codec.bits, _words(height, codec.bits)
+    bits, groups, per_word, tall = codec.bits, codec.groups(columns), 32 // codec.bits, words_for(height, codec.bits)
     cutter = Cutter(name, tensor, per_word if codec.zero else 1)
 
     def zero_words(lo: int, hi: int) -> NDArray[np.int32]:
@@ -169,7 +165,7 @@ def integer_pieces(name: str, tensor: Tensor) -> dict[str, Tensor]:
             found.append(pack_bits(cutter.tensor.read(first, last)[ZEROS].T, bits, 4).view(np.int32).T)
         return np.concatenate(found)
 
-    packed_shape = (*stacks, height, _words(columns, bits))
+    packed_shape = (*stacks, height, words_for(columns, bits))
     pieces = {
         "packed": cutter.by_row(packed_shape, _I32, CODES, lambda codes: pack_bits(codes, bits, 4)),
         "scale": cutter.by_row((*stacks, height, groups), codec.scale, SCALES),

@@ -5,58 +5,82 @@ qweight I32 [K·bits/32, N] | qzeros I32 [groups, N·bits/32] | scales [groups, 
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping
-from functools import partial
 from typing import Any
 
 import numpy as np
 
-from gguftool.containers.packed.columns import ColumnReader
-from gguftool.containers.packed.integers import IntegerWeight, put_integers
-from gguftool.containers.packed.parts import SCALE_TYPES, Stored, plain_codec
-from gguftool.core import Parts
+from gguftool import views
+from gguftool.containers.packed.integers import IntegerWeight, bits_of, put_integers, stated_group_size
+from gguftool.containers.packed.parts import SCALE_TYPES, Stored, numbers, plain_codec
+from gguftool.core import DATA, Bytes, Parts, Tensor
 from gguftool.errors import GGUFToolError
+from gguftool.formats.affine import U8
 from gguftool.formats.bitfields import unpack_bits
 from gguftool.formats.grids import CODES, SCALES, ZEROS
 
-_FORMATS = {"gptq": 1, "gptq_v2": 0}
-"""What each adds to a stored zero point."""
+_FORMATS = ("gptq", "gptq_v2")
+# What GPTQModel takes from each word of zero points in turn, to write the first format.
+_TAKEN_FROM_WORDS = {2: [0x55555555], 3: [0x24924924, 0x92492492, 0x49249249], 4: [0x11111111], 8: [0x01010101]}
+_THREE_BITS_BY_FIELD_SINCE = (6, 1)
 
 
 def read_gptq(stored: Stored, config: Mapping[str, Any]) -> None:
-    given = "marlin" if config.get("is_marlin_format") else config.get("checkpoint_format") or config.get("format")
-    if (name := str(given or "gptq").lower()) not in _FORMATS:
+    if (name := _format(config)) not in _FORMATS:
         raise GGUFToolError(f"its GPTQ weights are in the {name} format; gguftool reads {' and '.join(_FORMATS)}")
-    weight = partial(_weight, stored, ColumnReader(), _FORMATS[name], stated_group_size(config))
-    put_integers(stored, [weight(stem) for stem in stored.stems(".qweight")])
+    if config.get("rotation"):
+        raise GGUFToolError("its weights need the rotation that its config names, which gguftool does not apply")
+    put_integers(stored, [_weight(stored, config, stem) for stem in stored.stems(".qweight")])
 
 
-def stated_group_size(config: Mapping[str, Any]) -> int | None:
-    size = config.get("group_size")
-    return size if isinstance(size, int) and size > 0 else None
+def _format(config: Mapping[str, Any]) -> str:
+    given = "marlin" if config.get("is_marlin_format") else config.get("checkpoint_format") or config.get("format")
+    return str(given or "gptq").lower()
 
 
-def _weight(stored: Stored, reader: ColumnReader, addend: int, group_size: int | None, stem: str) -> IntegerWeight:
-    words, zeros = (stored.matrix(f"{stem}.{part}", ["i32"]) for part in ("qweight", "qzeros"))
-    rows, groups = words.shape[-1], zeros.rows
-    scales = stored.matrix(f"{stem}.scales", SCALE_TYPES, (groups, rows))
-    # A config can give single layers other widths, so the shapes decide.
-    bits = 32 * zeros.shape[-1] // rows
-    if bits not in range(2, 9) or len(words.shape) != 2 or 32 * words.rows % bits:
-        raise GGUFToolError(f"{stem}: qweight {list(words.shape)} and qzeros {list(zeros.shape)} are not GPTQ's shapes")
-    columns = 32 * words.rows // bits
-    index = stored.take(f"{stem}.g_idx", ["i32", "i64"], (columns,)) if f"{stem}.g_idx" in stored.left else None
+def _weight(stored: Stored, config: Mapping[str, Any], stem: str) -> IntegerWeight:
+    words, zero_words = (stored.matrix(f"{stem}.{part}", ["i32"]) for part in ("qweight", "qzeros"))
+    rows, groups = words.width, zero_words.rows
+    scales = views.transpose(stored.matrix(f"{stem}.scales", SCALE_TYPES, (groups, rows)))
+    bits = bits_of(rows, zero_words.width, [config.get("bits")])
+    if not bits or (len(words.shape), len(zero_words.shape)) != (2, 2) or 32 * words.rows % bits:
+        shapes = f"qweight {list(words.shape)} and qzeros {list(zero_words.shape)}"
+        raise GGUFToolError(f"{stem}: {shapes} are not GPTQ's shapes")
+    columns, index = 32 * words.rows // bits, None
+    if f"{stem}.g_idx" in stored.left or (groups > 1 and config.get("desc_act") and not config.get("static_groups")):
+        index = stored.take(f"{stem}.g_idx", ["i32", "i64"], (columns,))
+    codes, zeros = views.transpose(words), views.transpose(_zero_points(zero_words, rows, bits, config))
 
     def read_codes(lo: int, hi: int) -> Parts:
-        return {CODES: unpack_bits(reader.columns(words, lo, hi).view(np.uint8), bits, columns)}
+        return {CODES: unpack_bits(codes.read(lo, hi)[DATA], bits, columns)}
 
     def read_groups(lo: int, hi: int) -> Parts:
-        # A run of 32 zero points fills whole words at any width.
-        first, last = lo // 32, -(-hi // 32)
-        packed = reader.columns(zeros, first * bits, min(last * bits, zeros.width)).T.copy().view(np.uint8)
-        points = unpack_bits(packed, bits, hi - 32 * first)[:, lo - 32 * first :].T.copy()
-        # The first format stores z - 1, and so a zero point of 0 as all ones.
-        return {SCALES: reader.columns(scales, lo, hi), ZEROS: (points + addend) & ((1 << bits) - 1)}
+        return {SCALES: numbers(scales, lo, hi), ZEROS: numbers(zeros, lo, hi)}
 
     layout = (rows, columns), bits, groups, plain_codec(scales), True
-    return IntegerWeight(f"{stem}.qweight", f"{stem}.weight", *layout, read_codes, read_groups, group_size, index)
+    size = stated_group_size(config)
+    return IntegerWeight(f"{stem}.qweight", f"{stem}.weight", *layout, read_codes, read_groups, size, index)
+
+
+def _zero_points(words: Tensor, count: int, bits: int, config: Mapping[str, Any]) -> Tensor:
+    """The first format stores z - 1, and so a zero point of 0 as all ones."""
+    is_first = _format(config) == "gptq"
+    taken = _TAKEN_FROM_WORDS.get(bits) if is_first and _subtracts_from_words(config, bits) else None
+
+    def read(lo: int, hi: int) -> Bytes:
+        data = words.read(lo, hi)[DATA]
+        if taken:
+            whole = data.view(np.uint32) + np.resize(np.array(taken, np.uint32), words.width)
+            return unpack_bits(whole.view(np.uint8), bits, count)
+        return (unpack_bits(data, bits, count) + np.uint8(is_first)) & np.uint8((1 << bits) - 1)
+
+    return Tensor((words.rows, count), U8, lambda lo, hi: {DATA: read(lo, hi)})
+
+
+def _subtracts_from_words(config: Mapping[str, Any], bits: int) -> bool:
+    """GPTQModel does, so that a zero point of 0 borrows from its neighbour. AutoGPTQ subtracts before it packs."""
+    meta = config.get("meta")
+    quantizer = str(meta.get("quantizer")) if isinstance(meta, dict) else ""
+    found = re.search(r"gptqmodel:(\d{1,9})\.(\d{1,9})", quantizer, re.IGNORECASE)
+    return found is not None and (bits != 3 or tuple(map(int, found.groups())) < _THREE_BITS_BY_FIELD_SINCE)

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -41,18 +42,39 @@ class IntegerWeight:
         return (self.read_groups(lo, min(lo + step, rows)) for lo in range(0, rows, step))
 
 
+def stated_group_size(config: Mapping[str, Any]) -> int | None:
+    """None where a group is the whole row, which is written as -1, or the config does not say."""
+    size = config.get("group_size")
+    if size is not None and type(size) is not int:
+        raise GGUFToolError(f"its group_size is {size!r}, not a whole number")
+    return size if size and size > 0 else None
+
+
+def words_for(count: int, bits: int) -> int:
+    return -(-count * bits // 32)
+
+
+def bits_of(count: int, words: int, stated: Sequence[Any]) -> int | None:
+    """The width at which so many values fill these words. Single layers may differ from what a config has `stated`."""
+    widths = sorted((4, 8, 2, 3, 5, 6, 7), key=lambda bits: bits not in stated)
+    return next((bits for bits in widths if words_for(count, bits) == words), None)
+
+
 def put_integers(stored: Stored, weights: Sequence[IntegerWeight]) -> None:
     """The zero points of the whole checkpoint decide the codec, so that a layer's experts all get the same."""
     with_zeros = [weight for weight in weights if weight.has_zeros]
     middle = all((parts[ZEROS] == 1 << w.bits - 1).all() for w in with_zeros for parts in w.all_groups())
     short = not middle and all(w.scale == F16 and all(map(_has_short_offsets, w.all_groups())) for w in with_zeros)
     for weight in weights:
+        if weight.groups > weight.shape[-1]:
+            raise GGUFToolError(f"{weight.name}: it has {weight.groups} scales to a row of {weight.shape[-1]} columns")
         zero = U8 if weight.has_zeros and not middle else None
         group = weight.shape[-1] // weight.groups if weight.groups > 1 else None
         codec = Affine(weight.bits, group, zero, weight.scale, short and weight.has_zeros)
         stored.put(weight.place, weight.name, _tensor(weight, codec))
 
 
+@np.errstate(invalid="ignore")
 def _has_short_offsets(parts: Parts) -> bool:
     offsets = widened(parts[SCALES]) * parts[ZEROS]
     return np.array_equal(widened(as_halves(offsets)), offsets)

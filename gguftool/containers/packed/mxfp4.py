@@ -46,17 +46,6 @@ def read_gpt_oss(stored: Stored) -> None:
 
 
 def _transposed(packed: Tensor) -> Transposed:
-    """As bf16, which holds every MXFP4 value. Only the blocks in the wanted columns are decoded."""
-    experts, height, width = packed.shape
-
-    def read_columns(expert: int, lo: int, hi: int) -> Parts:
-        first, last = lo // MXFP4.block, -(-hi // MXFP4.block)
-        rows = packed.read(expert * height, (expert + 1) * height)[DATA]
-        values = MXFP4.decode({DATA: rows[:, first * MXFP4.block_bytes : last * MXFP4.block_bytes].copy()})
-        return BF16.encode(values[:, lo - first * MXFP4.block : hi - first * MXFP4.block].T.copy(), Hints())
-
-    def read(lo: int, hi: int) -> Parts:
-        spans = views.by_matrix(lo, hi, width)
-        return views.join([read_columns(e, top - e * width, bottom - e * width) for e, top, bottom in spans])
-
-    return Transposed((experts, width, height), BF16, read, packed=packed)
+    """As bf16, which holds every MXFP4 value."""
+    floats = views.transpose(Tensor(packed.shape, BF16, lambda lo, hi: BF16.encode(packed.values(lo, hi), Hints())))
+    return Transposed(floats.shape, BF16, floats.read, packed=packed)

@@ -18,11 +18,12 @@ from gguftool.containers.packed.mxfp4 import mxfp4_weight
 from gguftool.containers.packed.parts import Cutter, Stored, numbers
 from gguftool.core import DATA, Bytes, Codec, Parts, Shape, Tensor
 from gguftool.errors import GGUFToolError
-from gguftool.formats.affine import U8, Affine, affine_of, extracted_form
+from gguftool.formats.affine import U8, Affine, affine_of
 from gguftool.formats.bitfields import pack_bits, unpack_bits
 from gguftool.formats.foreign import pairs_in, plain
 from gguftool.formats.fp4 import MXFP4
 from gguftool.formats.grids import CODES, SCALES, ZEROS
+from gguftool.formats.moves import extracted_form
 from gguftool.formats.plain import F16
 
 _WEIGHTS, _SCALES, _ZEROS = ".weights", ".scales", ".zero_points"
