@@ -1,6 +1,7 @@
 """`inspect --check`, against llama.cpp's loader and the OpenVINO backend's arithmetic."""
 
 import json
+import os
 
 import gguf
 import numpy as np
@@ -8,6 +9,7 @@ import pytest
 from safetensors.numpy import save_file
 
 import gguftool
+from examples.tiny_model import make_tiny_model
 from gguftool import GGUFToolError, formats
 from gguftool.core import DATA, Hints
 from gguftool.formats.openvino_native import extract
@@ -200,6 +202,25 @@ def test_the_requant_that_is_named_avoids_the_loss(models, device):
     (report,) = gguftool.requant(models[0], command[-3], target_device=device, force=True)
     result = gguftool.check(report.files[0], f"openvino-{device}")
     assert (result.ok, result.notes, {load.error for load in result.loads}) == (True, [], {0})
+
+
+@pytest.mark.parametrize(
+    ("body", "valid"),
+    [
+        ("{% generation %}{{ m.content }}{%- endgeneration %}{% break %}{% endfor %}", True),
+        ("{{ m.content }{% endfor %}", False),
+        ("{{ m.content }}", False),
+    ],
+)
+def test_a_chat_template_is_a_finding_where_llama_cpp_cannot_parse_it(tmp_path, body, valid):
+    make_tiny_model(tmp_path / "tiny")
+    template = f"tokenizer.chat_template=str:{{% for m in messages %}}{body}"
+    path = gguftool.convert(tmp_path / "tiny", tmp_path / "m.gguf", override_kv=template).files[0]
+    assert ["not valid Jinja" in finding for finding in findings(path, "llama.cpp")] == [True] * (not valid)
+    options = ["--jinja", "-st", "-p", "a", "-n", 1, "-t", 1]
+    quick_abort = os.environ | {"GGML_NO_BACKTRACE": "1"}
+    done = peers.run("llama-completion", "-m", path, *options, check=False, env=quick_abort, cwd=tmp_path)
+    assert (done.returncode == 0) == valid
 
 
 def test_no_policy_is_named_for_rows_that_the_npu_cannot_group(tmp_path):

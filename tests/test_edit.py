@@ -135,6 +135,7 @@ def chatty(tmp_path):
         (TEMPLATE_KEY, "@m.gguf", "--set-file"),
         (TEMPLATE_KEY, '{\n  "chat_template": "{{ x }}"}', "JSON object"),
         (TEMPLATE_KEY, json.dumps("{% if x %}\n{% endif %}"), "JSON's quotes"),
+        (TEMPLATE_KEY, "{% if x %}\n{{ x }{% endif %}", "valid Jinja: line 2"),
         ("tokenizer.ggml.eos_token_id", "3", "only 3 tokens"),
     ],
 )

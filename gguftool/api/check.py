@@ -12,6 +12,7 @@ import numpy as np
 from gguftool.api.llama_refusals import llama_refusals
 from gguftool.api.openvino_load import TensorLoad, load_notes, openvino_loads
 from gguftool.api.stats import quiet_values
+from gguftool.api.templates import TEMPLATE_KEY, syntax_error
 from gguftool.containers.gguf_records import interpreted
 from gguftool.containers.source import Headers, PathLike, locate, open_headers
 from gguftool.core import Model, Tensor
@@ -64,6 +65,7 @@ def check(
     findings, loads, notes = list(_file_findings(headers)), [], []
     if runtime is not None:
         findings += [Finding("runtime", *refusal) for refusal in llama_refusals(headers)]
+        findings += _template_findings(model)
     if headers.damage():
         return CheckResult(False, findings, [], ["The tensor data was not read."])
 
@@ -104,6 +106,12 @@ def _file_findings(headers: Headers) -> Iterator[Finding]:
         for entry in shard.header.entries:
             if entry.offset % alignment:
                 yield Finding("file", entry.name, f"bad offset: it is not a multiple of the alignment, {alignment}")
+
+
+def _template_findings(model: Model) -> Iterator[Finding]:
+    for key in filter(TEMPLATE_KEY.fullmatch, model.metadata):
+        if isinstance(template := model.metadata[key].data, str) and (error := syntax_error(template)):
+            yield Finding("runtime", None, f"{key} is not valid Jinja: {error}. Mend it with `gguftool edit`")
 
 
 def _value_findings(model: Model, executor: Executor) -> Iterator[Finding]:

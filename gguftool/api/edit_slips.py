@@ -7,11 +7,11 @@ import re
 from collections.abc import Collection, Iterator, Mapping
 from difflib import get_close_matches
 
+from gguftool.api.templates import TEMPLATE_KEY, syntax_error
 from gguftool.core import Model
 from gguftool.errors import GGUFToolError
 from gguftool.metadata import Value
 
-TEMPLATE_KEY = re.compile(r"tokenizer\.chat_template(\..+)?")
 TOKEN_ID_KEY = re.compile(r"tokenizer\.ggml\.\w+_token_id")
 TOKENS_KEY = "tokenizer.ggml.tokens"
 
@@ -75,4 +75,5 @@ def _wrong_value(key: str, metadata: Mapping[str, Value]) -> str | None:
         return f"{key} would be a JSON object. Give the template alone: the text of its chat_template field."
     if re.match(r'\s*"\s*\{[%{#]', value):
         return f"{key} would be in JSON's quotes and escapes. `gguftool inspect --get {key}` prints it without them."
-    return None
+    error = syntax_error(value)
+    return error and f"{key} would not be valid Jinja: {error}."
