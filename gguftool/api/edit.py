@@ -63,9 +63,8 @@ def edit(
 
 def _token_as_id(model: Model, key: str, text: str) -> str:
     tokens = model.metadata.get(TOKENS_KEY)
-    if not (tokens and tokens.item_type and TOKEN_ID_KEY.fullmatch(key.strip())) or re.fullmatch(
-        r"\s*[-+]?\d+\s*", text
-    ):
+    is_number = re.fullmatch(r"\s*[-+]?\d+\s*", text)
+    if is_number or not (tokens and tokens.item_type and TOKEN_ID_KEY.fullmatch(key.strip())):
         return text
     vocabulary = tokens.head(tokens.count)
     if text not in vocabulary:

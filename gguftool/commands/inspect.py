@@ -7,14 +7,11 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 import gguftool
+from gguftool.commands.figures import bar, byte_size, percent, shape_text
 from gguftool.commands.options import Input, Json, Quiet, Threads
 from gguftool.commands.slips import with_hints
 from gguftool.commands.terminal import (
-    bar,
-    byte_size,
-    percent,
     progress_bar,
-    shape_text,
     show,
     show_json,
     show_note,

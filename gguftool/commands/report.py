@@ -9,17 +9,8 @@ from typing import TYPE_CHECKING
 
 import typer
 
-from gguftool.commands.terminal import (
-    byte_size,
-    percent,
-    say,
-    shape_text,
-    show,
-    show_json,
-    show_note,
-    show_table,
-    terminal_width,
-)
+from gguftool.commands.figures import byte_size, percent, shape_text
+from gguftool.commands.terminal import say, show, show_json, show_note, show_table, terminal_width
 from gguftool.phrases import count_of
 
 if TYPE_CHECKING:

@@ -5,9 +5,10 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 import gguftool
+from gguftool.commands.figures import byte_size
 from gguftool.commands.options import DryRun, Force, Json, Output, Quiet, SplitMaxSize, Threads
 from gguftool.commands.slips import OUTPUT_HINT, with_hints
-from gguftool.commands.terminal import byte_size, progress_bar, show, show_json, show_note
+from gguftool.commands.terminal import progress_bar, show, show_json, show_note
 from gguftool.phrases import count_of
 
 if TYPE_CHECKING:

@@ -1,0 +1,25 @@
+"""Sizes, shares and shapes, as tables show them."""
+
+from collections.abc import Sequence
+
+
+def bar(share: float, width: int = 30) -> str:
+    """A bar for a share between 0 and 1, in eighths of a character."""
+    whole, eighths = divmod(round(share * width * 8), 8)
+    return "█" * whole + " ▏▎▍▌▋▊▉"[eighths].strip()
+
+
+def byte_size(count: float) -> str:
+    for unit, size in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
+        if count >= size:
+            return f"{count / size:.2f} {unit}"
+    return f"{count:.0f} B"
+
+
+def percent(error: float | None) -> str:
+    """A relative error. One too small for two decimals still shows that it is not 0."""
+    return f"{error:.2%}" if error and error >= 5e-5 else f"{error:.0e}" if error else "0"
+
+
+def shape_text(shape: Sequence[int]) -> str:
+    return " x ".join(map(str, shape)) or "scalar"
