@@ -128,6 +128,13 @@ def test_a_missing_or_short_shard_is_named(sharded):
         open_stored(sharded)
 
 
+def test_a_tensor_in_two_shards_is_refused(sharded):
+    first, second = sorted(sharded.glob("*.safetensors"))[:2]
+    second.write_bytes(first.read_bytes())
+    with pytest.raises(GGUFToolError, match=f"{second.name}: .* is in an earlier shard too"):
+        open_stored(sharded)
+
+
 def test_an_index_cannot_point_outside_its_folder(sharded):
     (sharded / "model.safetensors.index.json").write_text('{"weight_map": {"a": "../whole/model.safetensors"}}')
     with pytest.raises(GGUFToolError, match="lacks"):

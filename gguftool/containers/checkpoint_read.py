@@ -12,7 +12,9 @@ from typing import Any
 from gguftool.containers.detect import PICKLE_REMEDY
 from gguftool.containers.json_text import parse_json, parse_object
 from gguftool.containers.safetensors_read import SafetensorsFile, read_safetensors
-from gguftool.core import Model, Tensor
+from gguftool.containers.shard_set import all_tensors
+from gguftool.containers.text_file import decoded
+from gguftool.core import Model
 from gguftool.errors import GGUFToolError, about
 from gguftool.phrases import some_of
 
@@ -113,13 +115,8 @@ def local_members(path: Path) -> tuple[Path, Members]:
 
 
 def merged(shards: Sequence[SafetensorsFile], files: Mapping[str, Path]) -> Model:
-    tensors: dict[str, Tensor] = {}
-    for shard in shards:
-        if repeated := tensors.keys() & shard.tensors.keys():
-            raise GGUFToolError(f"{shard.file.path}: {min(repeated)} is in an earlier shard too")
-        tensors |= shard.tensors
     sources = (*(shard.file.path for shard in shards), *files.values())
-    return Model(tensors, shards[0].metadata, files, "checkpoint", sources)
+    return Model(all_tensors(shards), shards[0].metadata, files, "checkpoint", sources)
 
 
 def read_checkpoint_shards(path: Path) -> tuple[list[SafetensorsFile], dict[str, Path]]:
@@ -141,10 +138,7 @@ def side_bytes(file: bytes | Path) -> bytes:
 
 
 def _text(file: bytes | Path) -> str:
-    try:
-        return side_bytes(file).decode("utf-8-sig").replace("\r\n", "\n")
-    except UnicodeDecodeError:
-        raise GGUFToolError("not UTF-8 text") from None
+    return decoded(side_bytes(file))
 
 
 def side_text(model: Model, name: str) -> str:

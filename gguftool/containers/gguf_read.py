@@ -12,6 +12,7 @@ from gguftool.containers.gguf_big_endian import swapped
 from gguftool.containers.gguf_header import Header, TensorEntry, parse_header
 from gguftool.containers.gguf_interleaved import INTERLEAVED, deinterleaved
 from gguftool.containers.gguf_shards import COUNT_KEY, NUMBER_KEY, SHARD_NAME, SPLIT_KEYS, TENSORS_KEY, shard_path
+from gguftool.containers.shard_set import all_tensors, first_damage
 from gguftool.containers.stored import InputFile, truncated
 from gguftool.core import Codec, Model, Tensor
 from gguftool.errors import GGUFToolError, about
@@ -113,21 +114,10 @@ def _check_one_set(shards: list[Shard]) -> None:
                 )
 
 
-def check_intact(shards: list[Shard]) -> None:
-    for shard in shards:
-        if damage := shard.damage():
-            raise GGUFToolError(f"{shard.file.path}: {damage}")
-
-
 def verbatim(shards: list[Shard]) -> Model:
     """The shards as one model, without the keys that describe the split. Even retired types stay as they are."""
-    tensors: dict[str, Tensor] = {}
-    for shard in shards:
-        if repeated := tensors.keys() & shard.tensors.keys():
-            raise GGUFToolError(f"{shard.file.path}: {min(repeated)} is in an earlier shard too")
-        tensors |= shard.tensors
     metadata = {key: value for key, value in shards[0].header.metadata.items() if key not in SPLIT_KEYS}
-    return Model(tensors, metadata, sources=tuple(shard.file.path for shard in shards))
+    return Model(all_tensors(shards), metadata, sources=tuple(shard.file.path for shard in shards))
 
 
 def merged(shards: list[Shard]) -> Model:
@@ -138,5 +128,6 @@ def merged(shards: list[Shard]) -> Model:
 def read_gguf(path: Path) -> Model:
     """The whole model as it is stored: sidecars are tensors, and grids are the blocks that carry them."""
     shards = read_shards(path)
-    check_intact(shards)
+    if damage := first_damage(shards):
+        raise GGUFToolError(damage)
     return merged(shards)

@@ -125,7 +125,6 @@ def download(text: str) -> Path:
 
 
 def _download(repo: str, revision: str | None, folder: PurePosixPath, names: Sequence[str]) -> Path:
-
     from huggingface_hub import snapshot_download
     from huggingface_hub.utils import disable_progress_bars  # type: ignore[attr-defined]
 

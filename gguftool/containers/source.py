@@ -15,6 +15,7 @@ from gguftool.containers.gguf_read import Shard
 from gguftool.containers.gguf_records import interpreted
 from gguftool.containers.packed import unpacked
 from gguftool.containers.safetensors_read import SafetensorsFile, parse_safetensors
+from gguftool.containers.shard_set import first_damage
 from gguftool.containers.stored import InputFile
 from gguftool.core import Model
 from gguftool.errors import GGUFToolError, about
@@ -35,8 +36,7 @@ class Headers:
         return [*self.gguf, *self.safetensors]
 
     def damage(self) -> str | None:
-        """The first file whose data cannot be trusted, and why."""
-        return next((f"{shard.file.path}: {cause}" for shard in self.shards if (cause := shard.damage())), None)
+        return first_damage(self.shards)
 
     def model(self) -> Model:
         """The model as it is stored."""

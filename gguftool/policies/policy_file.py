@@ -15,10 +15,11 @@ from gguftool import formats
 from gguftool.containers.gguf_records import recorded_grids
 from gguftool.containers.gguf_shards import whole_path
 from gguftool.containers.source import PathLike, open_headers
+from gguftool.containers.text_file import read_text
 from gguftool.core import Model, Plan, Step
 from gguftool.errors import GGUFToolError, about, lookup
 from gguftool.policies.policy import Policy, PolicyOptions
-from gguftool.policies.rules import Rule, name_pattern, read_text, rule_type
+from gguftool.policies.rules import Rule, name_pattern, rule_type
 from gguftool.policies.tensors import LAYER, counted, fitted, layer_of, listing, protected
 
 _FILE_KEYS = {"base": str, "description": str, "rule": list}
@@ -117,9 +118,10 @@ def like(source: PathLike, base: Policy | None) -> Policy:
         matrices = [name for name in model.tensors if name not in kept]
         lacking = [name for name in matrices if name not in other.tensors]
         if matrices and lacking == matrices:
-            raise GGUFToolError(f"{path} shares no matrix name with the input, so there is no mix to copy")
+            raise GGUFToolError(f"{source} shares no matrix name with the input, so there is no mix to copy")
         if lacking and base is None:
-            raise GGUFToolError(f"{path} lacks {counted(lacking)}: {listing(lacking)}. Add a --policy to decide those")
+            lacks = f"{source} lacks {counted(lacking)}: {listing(lacking)}"
+            raise GGUFToolError(f"{lacks}. Add a --policy to decide those")
         steps = base.choose(model, options) if base else kept
         for name in matrices:
             if name in other.tensors:

@@ -6,9 +6,9 @@ import os
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
 from gguftool import formats
+from gguftool.containers.text_file import read_text as read_text
 from gguftool.core import Codec, Model, Step, Tensor
 from gguftool.errors import GGUFToolError, about
 from gguftool.policies.tensors import counted, fitted, listing, protected, stored_as
@@ -68,13 +68,6 @@ def parse_rule(text: str) -> Rule:
         if not pattern or not type_name:
             raise GGUFToolError("write it as REGEX=TYPE, such as attn_v=q8_0")
         return Rule(f"{pattern}={type_name.lower()}", rule_type(type_name), name_pattern(pattern))
-
-
-def read_text(path: str | os.PathLike[str]) -> str:
-    try:
-        return Path(path).read_text(encoding="utf-8-sig")
-    except UnicodeDecodeError:
-        raise GGUFToolError("not UTF-8 text. Save it as UTF-8") from None
 
 
 def read_rules(path: str | os.PathLike[str]) -> list[Rule]:
