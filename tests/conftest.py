@@ -14,7 +14,9 @@ def cli():
 
     def run(*arguments, status=0, **options):
         command = [sys.executable, "-m", "gguftool", *map(str, arguments)]
-        done = subprocess.run(command, capture_output=True, text=True, stdin=subprocess.DEVNULL, **options)
+        # A piped stdout is UTF-8 on every system, but stderr keeps the system's encoding.
+        decoding = {"encoding": "utf-8", "errors": "surrogateescape"}
+        done = subprocess.run(command, capture_output=True, stdin=subprocess.DEVNULL, **decoding | options)
         assert "Traceback" not in done.stderr, done.stderr
         assert done.returncode == status, done.stderr
         return done

@@ -48,6 +48,11 @@ def edit(source, name="out.gguf"):
     return gguftool.edit(source, source.parent / name, set={"general.name": "new"}, force=True)
 
 
+def default_signals():
+    for number in (signal.SIGINT, signal.SIGHUP):
+        signal.signal(number, signal.SIG_DFL)
+
+
 def stalled_edit(source):
     arguments = ["edit", source, "-o", source.parent / "out.gguf", "--set", "general.name=stalled", "-f", "--threads=1"]
     process = subprocess.Popen(
@@ -55,7 +60,7 @@ def stalled_edit(source):
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
-        preexec_fn=lambda: [signal.signal(number, signal.SIG_DFL) for number in (signal.SIGINT, signal.SIGHUP)],
+        preexec_fn=default_signals if os.name == "posix" else None,
     )
     assert process.stdout.readline() == b"writing\n"
     return process
@@ -72,7 +77,6 @@ def test_a_signal_leaves_the_folder_as_it_was(source, name):
     assert gguftool.inspect(edit(source).files[0].path).name == "new"
 
 
-@posix
 def test_the_next_run_clears_up_after_a_killed_one(source):
     before, process = ggufs.listing(source.parent), stalled_edit(source)
     process.kill()
@@ -84,7 +88,6 @@ def test_the_next_run_clears_up_after_a_killed_one(source):
     assert ggufs.listing(source.parent).keys() == before.keys()
 
 
-@posix
 def test_a_run_leaves_a_concurrent_one_alone(source):
     process = stalled_edit(source)
     edit(source, "other.gguf")
@@ -216,6 +219,7 @@ def test_a_closed_pipe_ends_quietly(tmp_path, command, count):
     assert (done.returncode, done.stderr) == (141, b"")
 
 
+@posix
 @pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs /dev/full")
 def test_a_manifest_that_cannot_be_written_is_an_error(source):
     with Path("/dev/full").open("wb") as full:

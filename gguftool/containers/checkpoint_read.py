@@ -111,6 +111,9 @@ def local_members(path: Path) -> tuple[Path, Members]:
         found = (file for pattern in (*patterns, *SIDE_FILES) for file in folder.glob(pattern) if file.is_file())
         # macOS leaves a ._NAME beside each file on a foreign disk.
         names = {file.relative_to(folder).as_posix() for file in found if file == path or file.name[:2] != "._"}
+        if named and named not in names:
+            # Where letter case does not count, the folder may list it under another spelling.
+            named = next((name for name in sorted(names) if path.samefile(folder / name)), named)
         return folder, members_of(names, folder.joinpath, named)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 from pathlib import Path
 
@@ -35,6 +36,7 @@ def shard_path(path: Path, index: int, count: int) -> Path:
 
 def existing_shards(path: Path) -> list[Path]:
     """The shards that lie under this model's name now, of whatever count."""
-    first = shard_path(path, 0, 1)
-    named = (other for other in path.parent.glob("*-of-*") if SHARD_NAME.fullmatch(other.name))
-    return sorted(other for other in named if shard_path(other, 0, 1) == first)
+    names = filter(None, (SHARD_NAME.fullmatch(other.name) for other in path.parent.glob("*-of-*")))
+    # Only the disk knows whether letter case counts, so it is asked for each under this model's spelling.
+    possible = {shard_path(path, int(name["number"]) - 1, int(name["count"])) for name in names}
+    return sorted(filter(os.path.lexists, possible))

@@ -13,7 +13,7 @@ from __future__ import annotations
 
 import os
 import shutil
-import tempfile
+import sys
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -21,6 +21,9 @@ from pathlib import Path
 from filelock import FileLock
 
 from gguftool.errors import about
+
+if sys.platform == "darwin":
+    import fcntl
 
 _PREFIX, _SUFFIX = ".gguftool-", ".partial"
 
@@ -31,15 +34,18 @@ def staged(paths: Sequence[Path], superseded: Sequence[Path] = ()) -> Iterator[d
     with ExitStack() as stack:
         workspaces: dict[Path, Path] = {}
         for path in [*paths, *superseded]:
-            if path.parent not in workspaces:
-                with about(path):
+            with about(path):
+                if path.parent not in workspaces:
                     stack.enter_context(_folder(path.parent))
                     workspaces[path.parent] = stack.enter_context(_workspace(path.parent))
+                # Windows cannot replace a file that a program has open. This finds out before the work, not after.
+                if os.path.lexists(path):
+                    path.rename(path)
         temporary = {path: workspaces[path.parent] / "new" / path.name for path in paths}
         yield temporary
         for path in paths:
-            with about(path), temporary[path].open("r+b") as file:
-                os.fsync(file.fileno())
+            with about(path):
+                _sync(temporary[path])
         # One file replaces another atomically. Of several, all the old ones leave first: a set may lack files for a
         # moment, but never mixes two runs. The first path, which readers open, arrives last.
         leaving = [path for path in [*paths, *superseded] if os.path.lexists(path)] if paths[1:] or superseded else []
@@ -47,6 +53,15 @@ def staged(paths: Sequence[Path], superseded: Sequence[Path] = ()) -> Iterator[d
         _move_all(moves + [(temporary[path], path) for path in reversed(paths)])
         for workspace in workspaces.values():
             (workspace / "old").rename(workspace / "replaced")
+
+
+def _sync(path: Path) -> None:
+    with path.open("r+b") as file:
+        os.fsync(file.fileno())
+        if sys.platform == "darwin":
+            # There fsync leaves the data in the drive's cache. Network disks lack the call that empties it.
+            with suppress(OSError):
+                fcntl.fcntl(file.fileno(), fcntl.F_FULLFSYNC)
 
 
 def _move_all(moves: Sequence[tuple[Path, Path]]) -> None:
@@ -86,7 +101,9 @@ def _workspace(folder: Path) -> Iterator[Path]:
             pass  # Windows cannot remove a lock that is open
         if abandoned:
             _discard(new.parent)
-    workspace = Path(tempfile.mkdtemp(_SUFFIX, _PREFIX, folder))
+    # Not mkdtemp: on Windows, files made in its private folder stay closed to other accounts after they leave it.
+    workspace = folder / f"{_PREFIX}{os.urandom(6).hex()}{_SUFFIX}"
+    workspace.mkdir()
     try:
         with _locked(workspace):
             (workspace / "old").mkdir()
