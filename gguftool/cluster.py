@@ -2,6 +2,7 @@
 
 import operator
 import pickle
+import platform
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -33,7 +34,7 @@ def cluster_pool(
     with client:
         with about(f"the Dask scheduler at {address}"):
             client.wait_for_workers(1, timeout=_PATIENCE_SECONDS)
-            _check_versions(client)
+            _check_workers(client)
         # One object, so that Dask never sends the work apart from the tensors that it knows by identity.
         # The result of a task, not scattered data: Dask can make it again when the worker that held it is lost.
         job = client.submit(pickle.loads, cloudpickle.dumps(partial(_run_chunk, work, tensors)), pure=False)
@@ -47,10 +48,21 @@ def _run_chunk(work: Callable[..., Any], tensors: Sequence[Tensor], position: in
     return work(tensors[position], lo, hi)
 
 
-def _check_versions(client: Any) -> None:
-    """Another version's encoders may choose other bytes."""
-    ours = version("gguftool")
-    for worker, theirs in client.run(version, "gguftool", on_error="return").items():
-        if theirs != ours:
-            found = theirs if isinstance(theirs, str) else "none"
-            raise GGUFToolError(f"the worker {worker} needs gguftool {ours}, and has {found}")
+def _check_workers(client: Any) -> None:
+    """Refuse a worker that would write other bytes, crash on this Python's bytecode, or not understand our paths."""
+    ours = _setup(version("gguftool"), platform.python_version(), platform.system())
+    versions, hosts = client.run(version, "gguftool", on_error="return"), client.get_versions()["workers"]
+    for worker in versions.keys() & hosts.keys():
+        installed = versions[worker] if isinstance(versions[worker], str) else None
+        theirs = _setup(installed, hosts[worker]["host"]["python"], hosts[worker]["host"]["OS"])
+        for needed, found in zip(ours, theirs, strict=True):
+            if found != needed:
+                raise GGUFToolError(f"the worker {worker} needs {needed}, and has {found}")
+
+
+def _setup(gguftool: str | None, python: str, system: str) -> tuple[str, str, str]:
+    return (
+        f"gguftool {gguftool}" if gguftool else "none",
+        f"Python {'.'.join(python.split('.')[:2])}",
+        "Windows paths" if system == "Windows" else "POSIX paths",
+    )

@@ -1,6 +1,7 @@
 """`--scheduler`, on a real Dask scheduler and two worker processes on loopback."""
 
 import json
+import os
 import subprocess
 import sys
 import time
@@ -75,6 +76,25 @@ def test_a_cluster_writes_a_local_runs_bytes_even_if_a_worker_is_killed(
     for ours, theirs in zip(local, remote, strict=True):
         assert theirs.files[0].read_bytes() == ours.files[0].read_bytes()
         assert theirs.total.error == pytest.approx(ours.total.error)
+
+
+def test_workers_that_cannot_run_our_chunks_are_refused(checkpoint, cluster, tmp_path, monkeypatch):
+    (address, workers), client = cluster, os.getpid()
+    disguises = (
+        ("platform.python_version", lambda: "3.99.0", r"needs Python 3\.99, and has Python 3\.1"),
+        ("platform.system", lambda: "Linux" if sys.platform == "win32" else "Windows", "needs .* paths, and has"),
+        (
+            "gguftool.cluster.version",
+            lambda _: "9" if os.getpid() == client else "8",
+            "needs gguftool 9, .* gguftool 8",
+        ),
+    )
+    for name, stand_in, message in disguises:
+        with monkeypatch.context() as patch, pytest.raises(GGUFToolError, match=message):
+            patch.setattr(name, stand_in)
+            gguftool.requant(checkpoint, "q8_0", tmp_path / "m.gguf", scheduler=address)
+    assert [worker.poll() for worker in workers] == [None, None]
+    assert not (tmp_path / "m.gguf").exists()
 
 
 @pytest.mark.parametrize("name", ["q4_k", "q4_1_64", "nvfp4", "iq2_xs", "tq1_0", "bf16"])
