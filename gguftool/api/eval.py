@@ -50,7 +50,7 @@ def eval(
     """Measure how far one model's predictions on a text are from another's. Each is a GGUF or a checkpoint."""
     from gguftool.calibrate.device import computing, find_device
     from gguftool.calibrate.divergence import compare
-    from gguftool.calibrate.network import Network, batches, layer_counter
+    from gguftool.calibrate.network import Network, layer_counter
     from gguftool.calibrate.text import read_chunks
 
     if max_kld is not None and not 0 <= max_kld < math.inf:
@@ -66,7 +66,7 @@ def eval(
     first.context = min(first.context, second.context)
     tokens = read_chunks(Path(text), first, context, chunks)
     with computing(executor.threads, exact=True):
-        scores = compare(first, second, tokens, layer_counter(progress, networks * len(batches(tokens))))
+        scores = compare(first, second, tokens, layer_counter(progress, networks * len(first.batches(tokens))))
 
     # Rounding can leave two equal models a hair below 0.
     divergence = scores.divergence.clip(0)

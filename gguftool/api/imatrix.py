@@ -42,7 +42,7 @@ def imatrix(
     """Run the model on a text, and write the importance matrix in llama.cpp's GGUF form."""
     from gguftool.calibrate.activations import squared_inputs
     from gguftool.calibrate.device import computing, find_device
-    from gguftool.calibrate.network import Network, batches, layer_counter
+    from gguftool.calibrate.network import Network, layer_counter
     from gguftool.calibrate.text import read_chunks
 
     executor, where = Executor(threads), find_device(device)
@@ -55,7 +55,7 @@ def imatrix(
         network = Network(model, where)
     tokens = read_chunks(Path(text), network, context, chunks)
     with computing(executor.threads, exact=False):
-        advance = layer_counter(progress, [network] * len(batches(tokens)))
+        advance = layer_counter(progress, [network] * len(network.batches(tokens)))
         sums = squared_inputs(network, tokens, process_output, advance)
     if broken := [name for name, (squares, _) in sums.items() if not np.isfinite(squares).all()]:
         raise GGUFToolError(

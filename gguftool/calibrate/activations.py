@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from gguftool.calibrate.network import Matrix, Network, batches
+from gguftool.calibrate.network import Matrix, Network
 
 
 class Sums(NamedTuple):
@@ -35,7 +35,7 @@ def squared_inputs(network: Network, tokens: torch.Tensor, head: bool, advance: 
         add(matrix, inputs)
         return network.plain_product(matrix, inputs)
 
-    for batch in batches(tokens):
+    for batch in network.batches(tokens):
         states = network.run_layers(batch, multiply, advance)
         if head:
             add(network.head, network.head_inputs(states))

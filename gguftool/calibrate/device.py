@@ -39,6 +39,15 @@ def computing(threads: int, *, exact: bool) -> Iterator[None]:
         torch.set_float32_matmul_precision(their_precision)
 
 
+def float_product(inputs: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
+    """inputs·weightsᵀ in float32, as precisely as `computing` says. It has no gradient."""
+    if inputs.is_cpu and torch.backends.mkldnn.is_available():
+        # `@` goes to MKL, which on an AMD CPU with AVX-512 ran at less than half of oneDNN's speed.
+        product: torch.Tensor = torch.ops.mkldnn._linear_pointwise(inputs, weights, None, "none", [], "")
+        return product
+    return inputs @ weights.T
+
+
 def rough_product(left: torch.Tensor, right: torch.Tensor, out: torch.Tensor | None = None) -> torch.Tensor:
     """In bfloat16 where the device has it, at twice the speed or more. Its noise is that of 8-bit weights."""
     if not _has_bfloat16(left.device):

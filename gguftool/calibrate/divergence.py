@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from gguftool.calibrate.network import Network, batches
+from gguftool.calibrate.device import float_product
+from gguftool.calibrate.network import Network
+
+# A long context times a large vocabulary would be gigabytes of logits.
+_TOKENS_AT_ONCE = 256
 
 
 class Scores(NamedTuple):
@@ -23,23 +27,28 @@ class Scores(NamedTuple):
 
 def compare(original: Network, other: Network, tokens: torch.Tensor, advance: Callable[[], None]) -> Scores:
     """`advance` is called after each layer of each model, for each of the tokens' `batches`."""
-    first, columns = tokens.shape[1] // 2, []
-    for batch in batches(tokens):
-        predictors = [_predictor(network, batch, first, advance) for network in (original, other)]
-        for index, chunk in enumerate(batch.to(original.device)):
-            expected, found = (predict(index) for predict in predictors)
-            scores = (
-                (expected.exp() * (expected - found)).sum(1),
-                (expected.argmax(1) == found.argmax(1)).float(),
-                *(-side.gather(1, chunk[first + 1 :, None])[:, 0] for side in (expected, found)),
-            )
-            columns.append(torch.stack(scores).cpu())
+    first, step, columns = tokens.shape[1] // 2, min(_TOKENS_AT_ONCE, tokens.shape[1]), []
+    for batch in original.batches(tokens):
+        predictions = [_predictions(network, batch, first, step, advance) for network in (original, other)]
+        following = batch[:, first + 1 :].flatten().to(original.device).split(step)
+        columns += [_scores(*each).cpu() for each in zip(*predictions, following, strict=True)]
     return Scores(*torch.cat(columns, 1).double().numpy())
 
 
-def _predictor(
-    network: Network, batch: torch.Tensor, first: int, advance: Callable[[], None]
-) -> Callable[[int], torch.Tensor]:
-    """A function from a chunk's number to the log probabilities after its scored tokens."""
-    states, head = network.run_layers(batch, network.plain_product, advance), network.weights(network.head)
-    return lambda index: network.logits(states[index, first:-1], lambda _, inputs: inputs @ head.T).log_softmax(1)
+def _predictions(
+    network: Network, batch: torch.Tensor, first: int, step: int, advance: Callable[[], None]
+) -> Iterator[torch.Tensor]:
+    """The log probabilities after the scored tokens, `step` tokens at a time."""
+    states = network.run_layers(batch, network.plain_product, advance)[:, first:-1].flatten(0, 1)
+    head = network.weights(network.head)
+    for some in states.split(step):
+        logits = network.logits(some, lambda _, inputs: float_product(inputs, head))
+        yield torch.log_softmax(logits, 1, out=logits)
+
+
+def _scores(expected: torch.Tensor, found: torch.Tensor, following: torch.Tensor) -> torch.Tensor:
+    """The rows of `Scores`. It works in place, and so spoils the log probabilities."""
+    same_top = (expected.argmax(1) == found.argmax(1)).float()
+    surprises = [-side.gather(1, following[:, None])[:, 0] for side in (expected, found)]
+    divergence = torch.sub(expected, found, out=found).mul_(expected.exp_()).sum(1)
+    return torch.stack([divergence, same_top, *surprises])

@@ -22,15 +22,19 @@ from gguftool.arch.families import ARCHITECTURES
 from gguftool.arch.mapping import to_checkpoint
 from gguftool.arch.table import Row
 from gguftool.arch.tokenizer.vocabulary import TokenType
+from gguftool.calibrate.device import float_product
 from gguftool.containers.checkpoint_read import CONFIG
-from gguftool.core import Model, Tensor
+from gguftool.core import DATA, Model, Tensor
 from gguftool.errors import GGUFToolError
-from gguftool.formats.plain import F32
+from gguftool.formats.plain import F32, Half
+from gguftool.policies.sensitivity import head_of
 from gguftool.policies.tensors import EMBEDDINGS, OUTPUT
 from gguftool.run import Progress
 
 EMBEDDING = EMBEDDINGS[0]
-_BATCH_TOKENS = 8192
+# Each lot of tokens takes a pass over the weights. A CPU gains more than that costs by keeping the activations in its
+# cache (12% on SmolLM2). A GPU would wait for the weights, and an expert meets only a few of the tokens.
+_SMALL_BATCH, _LARGE_BATCH = 2048, 8192
 
 
 class Matrix(NamedTuple):
@@ -48,11 +52,6 @@ Multiply: TypeAlias = Callable[[Matrix, torch.Tensor], torch.Tensor]
 """From a matrix and its inputs, (tokens, columns), to its outputs."""
 
 
-def batches(tokens: torch.Tensor) -> Sequence[torch.Tensor]:
-    """Chunks of tokens in lots that bound the memory for activations. Each lot takes a pass over the weights."""
-    return torch.split(tokens, max(1, _BATCH_TOKENS // tokens.shape[1]))
-
-
 class Network:
     def __init__(self, model: Model, device: torch.device) -> None:
         self.model, self.device = model, device
@@ -66,7 +65,7 @@ class Network:
             settings["activation_function"] = "gelu_pytorch_tanh"  # the same function, in one step instead of eight
         config = AutoConfig.for_model(**settings | {"pad_token_id": None, "use_cache": False})
         self.context: int = config.max_position_embeddings
-        self.head = Matrix(OUTPUT if OUTPUT in model.tensors else EMBEDDING)
+        self.head = Matrix(head_of(model))
         # The fused attention knows no soft cap.
         attention = "eager" if settings.get("attn_logit_softcapping") else None
         with torch.device("meta"):
@@ -121,16 +120,24 @@ class Network:
         ordinary = [token for token, kind in zip(tokens, types, strict=False) if kind == TokenType.NORMAL]
         return self.model.tensors[self.head.name].rows, ordinary
 
+    def batches(self, tokens: torch.Tensor) -> Sequence[torch.Tensor]:
+        """Chunks of tokens in lots that bound the memory for activations."""
+        most = _SMALL_BATCH if self.device.type == "cpu" and not self.model.get("{arch}.expert_count") else _LARGE_BATCH
+        return torch.split(tokens, max(1, most // tokens.shape[1]))
+
     def read(self, tensor: Tensor, rows: tuple[int, int] | None = None) -> torch.Tensor:
-        values = np.require(tensor.values(*rows or (0, tensor.rows)), requirements="W")
-        return torch.from_numpy(values).to(self.device)
+        codec, parts = tensor.codec, tensor.read(*rows or (0, tensor.rows))
+        # Left to torch, 16-bit floats go to a GPU at half the size, and need no Numba, which is slow to start.
+        array, number = (parts[DATA], codec.number) if isinstance(codec, Half) else (codec.decode(parts), "float32")
+        stored = torch.from_numpy(np.require(array, requirements=["C", "W"])).view(getattr(torch, number))
+        return stored.to(self.device).float()
 
     def weights(self, matrix: Matrix) -> torch.Tensor:
         tensor = self.model.tensors[matrix.name]
         return self.read(tensor, matrix.rows(tensor))
 
     def plain_product(self, matrix: Matrix, inputs: torch.Tensor) -> torch.Tensor:
-        return inputs @ self.weights(matrix).T
+        return float_product(inputs, self.weights(matrix))
 
     def embedding_rows(self, tokens: torch.Tensor, embedding: Tensor | None = None) -> torch.Tensor:
         """The rows of the distinct tokens, in ascending order."""
@@ -167,10 +174,10 @@ class Network:
         normalized = [self._finish(self._lm.base_model, chunk).last_hidden_state[0] for chunk in states]
         return torch.cat(normalized)
 
-    def logits(self, chunk: torch.Tensor, multiply: Multiply) -> torch.Tensor:
-        """From the last layer's output for some tokens of one chunk."""
+    def logits(self, states: torch.Tensor, multiply: Multiply) -> torch.Tensor:
+        """From the last layer's output for at most a context of tokens."""
         self.multiply = multiply
-        logits: torch.Tensor = self._finish(self._lm, chunk).logits[0]
+        logits: torch.Tensor = self._finish(self._lm, states).logits[0]
         return logits
 
     def _finish(self, module: nn.Module, chunk: torch.Tensor) -> Any:
