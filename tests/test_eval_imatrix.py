@@ -44,6 +44,17 @@ def test_eval_agrees_with_llama_perplexity(folder, original):
     assert 100 * ours.top_token_agreement == pytest.approx(theirs["top"], abs=3)
 
 
+def test_eval_does_not_depend_on_how_its_work_is_cut(folder, monkeypatch):
+    def figures():
+        found = gguftool.eval(folder / "m.gguf", folder / "q.gguf", folder / "text.txt", context=64, threads=1)
+        return found.tokens, found.kld, found.kld_median, found.perplexity, found.top_token_agreement
+
+    whole = figures()
+    monkeypatch.setattr("gguftool.calibrate.network._SMALL_BATCH", 200)
+    monkeypatch.setattr("gguftool.calibrate.divergence._TOKENS_AT_ONCE", 17)
+    assert figures() == pytest.approx(whole, rel=1e-3)
+
+
 def test_max_kld_is_a_gate(folder, cli):
     paths = folder / "m.gguf", folder / "q.gguf", folder / "text.txt"
     done = cli("eval", *paths[:2], "--text", paths[2], "--max-kld", 1e-4, "--json", "--threads", 1, status=1)
@@ -111,9 +122,9 @@ def tokens_of(folder):
 
     network = Network(open_model(folder / "m.gguf"), find_device("cpu"))
 
-    def read(content, name="given.txt"):
+    def read(content, name="given.txt", **options):
         (folder / name).write_bytes(content if isinstance(content, bytes) else content.encode())
-        return read_chunks(folder / name, network).reshape(-1).tolist()
+        return read_chunks(folder / name, network, **options).reshape(-1).tolist()
 
     return read
 
@@ -124,11 +135,23 @@ def test_text_is_the_same_however_it_is_saved(tokens_of):
     assert 0 not in clean
 
 
+def test_files_joined_with_their_boms_are_read(tokens_of):
+    assert tokens_of('\ufeff{"text": "A model is"}\n' * 2) == tokens_of('{"text": "A model is"}\n' * 2)
+
+
+@pytest.mark.parametrize("line", [b"A model is a list of tensors\n", b'{"text": "A model is a list of tensors"}\n'])
+def test_a_text_is_read_only_as_far_as_it_is_needed(tokens_of, line):
+    assert tokens_of(line * 100 + b"\xff", length=8, most=2) == tokens_of(line * 100, length=8)[:16]
+
+
 def test_json_lines_hold_texts_or_chats(tokens_of):
     texts = '{"text": "A model is"}\r\n\r\n{"id": 2, "text": "a list of tensors"}\r\n'
     assert tokens_of(texts) == tokens_of(texts, "given.jsonl") == tokens_of("A model is\n\na list of tensors\n\n\n")
     chat = tokens_of('{"messages": [{"role": "user", "content": "A model"}, {"role": "assistant", "content": "is"}]}')
     assert chat.count(0) == 2
+    assert chat == tokens_of(
+        '{"messages": [{"role": "User", "content": ["A ", {"text": "model"}]}, {"role": "Assistant", "content": "is"}]}'
+    )
     assert chat == tokens_of(
         '{"conversations": [{"from": "human", "value": "A model"}, {"from": "gpt", "value": "is"}]}'
     )
@@ -142,12 +165,15 @@ def test_json_lines_hold_texts_or_chats(tokens_of):
         ('{"text": "A model"}\n{"text": "is', "line 2: not JSON"),
         ('{"text": "A model \\ud800"}', "surrogate"),
         ('{"prompt": "A model"}', 'line 1: give each record a "text"'),
+        ('[{"text": "A model"}, {"text": "is a list"}]', "line 1: an array of records"),
+        ('{"messages": [{"role": "user", "parts": ["A model is a list"]}]}', 'text as its "content"'),
+        pytest.param('{"text": "A model", "id": ' + "1" * 5000 + "}", "number too long", id="long number"),
         ('{"messages": [{"content": "A model"}]}', 'needs a "role"'),
     ],
 )
 def test_unusable_text_is_refused_with_its_cause(tokens_of, content, message):
     with pytest.raises(GGUFToolError, match=message):
-        tokens_of(content)
+        tokens_of(content, "given.jsonl")
 
 
 def test_without_torch_the_message_names_the_extra_and_size_targets_work(tmp_path):
