@@ -1,5 +1,10 @@
 """--calibrate: every architecture, every scalar codec, the fallbacks, and resuming."""
 
+import os
+import subprocess
+import sys
+from pathlib import Path
+
 import gguf
 import numpy as np
 import pytest
@@ -195,6 +200,43 @@ def test_another_runs_work_is_not_resumed(calibrate, tmp_path):
         assert "resumed" not in notes(calibrate(force=True))
 
 
+@pytest.mark.parametrize("left", [None, 100])
+def test_a_journal_with_a_lost_or_cut_record_is_not_resumed(calibrate, tmp_path, left):
+    interrupt(calibrate)
+    (record,) = tmp_path.glob(".q.gguf.calibration/blk.0.ffn_up.*")
+    record.unlink() if left is None else os.truncate(record, left)
+    assert "Calibrated 16 of the 16" in notes(report := calibrate())
+    assert "resumed" not in notes(report)
+
+
+def test_two_runs_on_one_output_never_mix_their_work(calibrate, tmp_path):
+    def progress(done, total):
+        if done == total and not progress.ran:
+            progress.ran = True
+            # Its blocks are as large as Q4_0's.
+            interrupt(calibrate, policy="iq4_nl")
+
+    progress.ran = False
+    with pytest.raises(GGUFToolError, match="another one writing the same output"):
+        calibrate(progress=progress)
+    assert not (tmp_path / "q.gguf").exists()
+
+
+def test_a_float_policy_does_not_run_the_model(calibrate, monkeypatch):
+    monkeypatch.setattr("gguftool.calibrate.network.Network.run_layer", lambda *_, **__: pytest.fail("it ran"))
+    report = calibrate("f16")
+    assert "nothing to calibrate" in notes(report)
+    assert stored_types(report.files[0])[UP] == "f16"
+
+
+def test_force_does_not_replace_the_imatrix_in_use(folder, calibrate, tmp_path):
+    imatrix = gguftool.imatrix(folder / "m.gguf", folder / "held-out.txt", tmp_path / "q.gguf", threads=1).file
+    before = imatrix.read_bytes()
+    with pytest.raises(GGUFToolError, match="is the input of --imatrix"):
+        calibrate(calibrate=None, imatrix=imatrix, force=True)
+    assert imatrix.read_bytes() == before
+
+
 def test_everything_is_checked_before_the_long_run(calibrate, tmp_path):
     (tmp_path / "taken.gguf").touch()
     for message, options in [
@@ -202,6 +244,8 @@ def test_everything_is_checked_before_the_long_run(calibrate, tmp_path):
         ("exists", {"name": "taken.gguf", "policy": None, "target_bpw": 4}),
         ("the smallest is", {"policy": None, "target_bpw": 1}),
         ("missing.txt", {"calibrate": tmp_path / "missing.txt", "dry_run": True}),
+        ("--calibrate: the file's name is empty", {"calibrate": ""}),
+        ("--imatrix: the file's name is empty", {"calibrate": None, "imatrix": ""}),
         ("no such device", {"device": "abacus"}),
         ("Leave out --scheduler", {"scheduler": "unused"}),
         ("--lossless forbids", {"lossless": True}),
@@ -231,6 +275,38 @@ def test_calibrated_codes_go_out_through_a_layout(folder, calibrate, layout, pol
     outputs = (report.files[0] if ending else report.files[0].parent for report in (ours, plain))
     found, expected = (gguftool.eval(folder / "hf", output, folder / "held-out.txt").kld for output in outputs)
     assert found < 0.7 * expected
+
+
+ON_A_PRETEND_GPU = """
+import sys
+from functools import partial
+
+import pytest
+
+import gguftool
+from gguftool.calibrate.device import find_device
+from tests import pretend_gpu
+from tests.test_calibrate import interrupt, notes
+
+text, *models = sys.argv[1:]
+assert find_device(None).type == "pretend"
+with pretend_gpu.plugged_in():
+    for model in models:
+        assert gguftool.imatrix(model, text, process_output=True, threads=1).entries
+        calibrate = partial(gguftool.requant, model, target_bpw=7, calibrate=text, threads=1)
+        interrupt(calibrate)
+        (report,) = calibrate()
+        assert "resumed" in notes(report)
+        here, there = (gguftool.eval(model, report.files[0], text, device=d, threads=1).kld for d in ("cpu", None))
+        assert there == pytest.approx(here, rel=0.01)
+"""
+
+
+def test_no_tensor_is_left_on_the_wrong_device(folder, tmp_path):
+    models = [tiny_checkpoint(tmp_path / name, name) for name in ("gpt2", "deepseek_v3")]
+    command = [sys.executable, "-c", ON_A_PRETEND_GPU, folder / "held-out.txt", *models]
+    done = subprocess.run(command, cwd=Path(__file__).parents[1], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
 
 
 def test_convert_calibrates_on_the_command_line(folder, calibrate, tmp_path, cli):

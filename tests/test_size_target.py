@@ -109,6 +109,10 @@ def test_a_saved_plan_gives_the_same_types(model, tmp_path, choice):
     assert not (tmp_path / "q.gguf").exists()
 
 
+def test_an_enormous_target_keeps_the_input(model):
+    assert "within the target as it is" in planned(model, target_bpw=1e308).notes[0]
+
+
 def test_a_quantized_source_only_shrinks(model, tmp_path):
     gguftool.requant(model, "q5_k_m", tmp_path / "q5.gguf")
     (report,) = gguftool.requant(tmp_path / "q5.gguf", target_bpw=5)

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from gguftool.api.pipeline import Route
 from gguftool.api.writing import Container, Report, Totals, final_tensors, write_plans
-from gguftool.containers.output import OutputFile, check_destinations, write_files
+from gguftool.containers.output import OutputFile, check_destinations, is_among, write_files
 from gguftool.core import Effort, Model, Plan, Step
 from gguftool.errors import GGUFToolError
 from gguftool.policies import Policy, PolicyOptions, openvino
@@ -73,6 +73,11 @@ class Job:
 
     def _check_options(self) -> None:
         options = self.options
+        for flag, given in (("--calibrate", options.calibrate), ("--imatrix", options.imatrix)):
+            if given == "":
+                raise GGUFToolError(f"{flag}: the file's name is empty")
+            if given and any(path.exists() and is_among(path, [Path(given)]) for path in self.paths):
+                raise GGUFToolError(f"{given} is the input of {flag}. Choose another output with -o")
         if options.has_size_target and self.route.target.layout:
             raise GGUFToolError("a size target chooses among GGUF's types. With --layout, give a --policy")
         if options.calibrate and self.lossless:

@@ -50,11 +50,14 @@ class Calibration:
 
     def quantize(self, plan: Plan, effort: Effort, output: Path) -> tuple[Model, list[str]]:
         """The plan's result, which reads from a journal beside the output until that is discarded, and notes."""
-        threads, found = self.executor.threads, self._survey
+        threads = self.executor.threads
         journal = self._journal(output, effort, [(name, step.codec.name) for name, step in plan.steps.items()])
         (plain,) = apply_plans([plan], effort, Executor(threads))
+        calibrator = Calibrator(plain, self.network, journal, effort, threads)
+        if not calibrator.wanted:
+            return plain, ["No tensor is rounded to a quantized type, so there is nothing to calibrate."]
         with computing(threads, exact=False):
-            return Calibrator(plain, self.network, journal, effort, threads).run(self.tokens, found, self.advance)
+            return calibrator.run(self.tokens, self._survey, self.advance)
 
     @cached_property
     def _survey(self) -> Survey:

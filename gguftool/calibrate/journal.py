@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
-from safetensors.numpy import load_file, save_file
+from safetensors.numpy import save_file
 
 from gguftool.containers.staging import staged
 from gguftool.core import Parts
@@ -50,21 +50,26 @@ class Journal:
             except SafetensorError as error:
                 raise GGUFToolError(str(error)) from None
 
-    def remove(self, record: str) -> None:
-        with about(self._path(record)):
-            self._path(record).unlink(missing_ok=True)
-
-    def read(self, record: str) -> tuple[dict[str, NDArray[Any]], Any] | None:
+    def _open(self, record: str) -> Any:
+        """The record's file, or None."""
         try:
-            with safe_open(self._path(record), "numpy") as file:
-                metadata = file.metadata() or {}
+            file: Any = safe_open(self._path(record), "numpy")
         except (OSError, SafetensorError):
             return None
-        if metadata.get("fingerprint") != self.fingerprint:
+        return file if (file.metadata() or {}).get("fingerprint") == self.fingerprint else None
+
+    def has(self, record: str) -> bool:
+        return self._open(record) is not None
+
+    def read(self, record: str) -> tuple[dict[str, NDArray[Any]], Any] | None:
+        if (file := self._open(record)) is None:
             return None
-        return load_file(self._path(record)), json.loads(metadata["note"])
+        with file:
+            return {name: file.get_tensor(name) for name in file.offset_keys()}, json.loads(file.metadata()["note"])
 
     def rows(self, record: str, lo: int, hi: int) -> Parts:
         """Some rows of each array in a record."""
-        with about(self._path(record)), safe_open(self._path(record), "numpy") as file:
-            return {name: file.get_slice(name)[lo:hi] for name in file.keys()}  # noqa: SIM118 (it is no dict)
+        if (file := self._open(record)) is None:
+            raise GGUFToolError(f"{self.folder} changed during the run. Is another one writing the same output?")
+        with file:
+            return {name: file.get_slice(name)[lo:hi] for name in file.offset_keys()}

@@ -80,15 +80,11 @@ class Calibrator:
     def run(self, tokens: torch.Tensor, survey: Survey, advance: Callable[[], None]) -> tuple[Model, list[str]]:
         """The quantized model, which reads from the journal, and notes for the user."""
         network, first, notes = self.network, 0, []
-        if saved := self.journal.read(_PROGRESS):
-            arrays, (first, done) = saved
-            states = torch.from_numpy(arrays["states"]).to(network.device)
-            self.done = {Matrix(name, expert): cause for name, expert, cause in done}
+        if saved := self._saved():
+            first, states, self.done = saved
             network.embed(tokens[:1])
             notes.append(f"Calibration resumed after layer {first} of {network.depth}.")
         else:
-            # Another run's progress must not come to vouch for the records of this one.
-            self.journal.remove(_PROGRESS)
             if EMBEDDING in self.wanted:
                 products = torch.from_numpy(survey.embedding()).to(network.device)
                 self._encode(Matrix(EMBEDDING), _guide(products, survey.tokens))
@@ -104,6 +100,16 @@ class Calibrator:
             self._encode(network.head, _observe(network.head_inputs(states)))
         tensors = {name: self._result(name) for name in self.plain.tensors}
         return replace(self.plain, tensors=tensors), [*notes, *self._notes(tokens.numel())]
+
+    def _saved(self) -> tuple[int, torch.Tensor, dict[Matrix, str | None]] | None:
+        """How many layers an earlier run finished, their output and its `done`, if all of that is still there."""
+        if not (saved := self.journal.read(_PROGRESS)):
+            return None
+        arrays, (layers, matrices) = saved
+        done = {Matrix(name, expert): cause for name, expert, cause in matrices}
+        if not all(self.journal.has(_record(matrix)) for matrix in done):
+            return None
+        return layers, torch.from_numpy(arrays["states"]).to(self.network.device), done
 
     def _multiply(self, matrix: Matrix, inputs: torch.Tensor) -> torch.Tensor:
         if matrix.name in self.wanted:

@@ -27,6 +27,7 @@ _CANDIDATES = (
 _TOLERANCE = 0.01
 # Types this many bits under the average never win, and the smallest are the slowest to try.
 _FARTHEST_BELOW = 2.25
+_WIDEST_TYPE_BITS = 64
 _OPEN = "to be chosen"
 
 
@@ -139,7 +140,8 @@ class SizeTarget:
 
     @property
     def _most(self) -> int:
-        return size_in_bytes(self.options.target_size) or int((self.options.target_bpw or 0) * self._weights / 8)
+        bits = min(self.options.target_bpw or 0, _WIDEST_TYPE_BITS)
+        return size_in_bytes(self.options.target_size) or int(bits * self._weights / 8)
 
     def _size(self, plan: Plan) -> int:
         """A size counts the whole of the files; bits per weight count the tensors, as the report does."""
