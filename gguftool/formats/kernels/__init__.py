@@ -1,7 +1,6 @@
 """All of the Numba code. A kernel module is imported when it is first used, as `kernels.NAME`."""
 
 from importlib import import_module
-from threading import RLock
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -16,11 +15,8 @@ if TYPE_CHECKING:
     from gguftool.formats.kernels import tallies as tallies
     from gguftool.formats.kernels import trits as trits
 else:
-    # Numba's modules import one another in cycles, which two threads must not enter at once.
-    _importing = RLock()
 
     def __getattr__(name: str) -> object:
         if name.startswith("_"):
             raise AttributeError(name)
-        with _importing:
-            return import_module(f"{__name__}.{name}")
+        return import_module(f"{__name__}.{name}")

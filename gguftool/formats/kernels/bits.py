@@ -8,11 +8,10 @@ from itertools import groupby
 from typing import Any, TypeAlias
 
 from llvmlite import ir
-from numba import types
 
 from gguftool.core import Bytes
-from gguftool.formats.kernels.jit import kernel
-from gguftool.formats.kernels.lanes import primitive, shuffle, vector_at
+from gguftool.formats.kernels.jit import kernel, primitive
+from gguftool.formats.kernels.lanes import NOTHING, shuffle, vector_at
 
 Move: TypeAlias = tuple[int, int, int, int, int]
 """Source byte, its lowest bit, target byte, its lowest bit, number of bits."""
@@ -26,7 +25,7 @@ def mover(
 ) -> Callable[[Bytes, Bytes], None]:
     """A kernel that makes the moves for each pair of records. It overwrites every target byte that a move names."""
 
-    @primitive(types.none)
+    @primitive(NOTHING)
     def move_record(builder: Any, source: Any, target: Any, record: Any) -> None:
         source = builder.gep(source, [builder.mul(record, record.type(source_bytes))])
         target = builder.gep(target, [builder.mul(record, record.type(target_bytes))])
@@ -39,9 +38,9 @@ def mover(
         for record in range(len(source) // source_bytes):
             move_record(source, target, record)
 
-    # Numba names the cache file and the compiled symbol after the function.
+    # The cache file is named after the function.
     description = repr((moves, source_bytes, target_bytes, flip_source, flip_target))
-    move_all.__qualname__ = f"move_{hashlib.sha256(description.encode()).hexdigest()[:16]}"
+    move_all.__name__ = f"move_{hashlib.sha256(description.encode()).hexdigest()[:16]}"
     return kernel(move_all)
 
 

@@ -17,7 +17,7 @@ from gguftool.core import Bytes, Effort, Floats, Hints
 from gguftool.formats.codebook import Grid
 from gguftool.formats.kernels import lanes
 from gguftool.formats.kernels.codewords import BLOCK, SIGNED, Book, book_of, expand
-from gguftool.formats.kernels.jit import helper, kernel
+from gguftool.formats.kernels.jit import helper, kernel, primitive
 from gguftool.formats.kernels.lanes import LANES, Lanes, fma, lane, load, minimum, splat, store, total, where
 from gguftool.formats.kernels.shortlists import Shortlists, shortlists_of
 
@@ -77,13 +77,13 @@ class _Work(NamedTuple):
     """Per group: the error grows by this much times the square of a miss in its scale."""
 
 
-@lanes.primitive(lanes.lanes_type)
+@primitive(lanes.FLOATS)
 def _load_signed_bytes(builder: Any, array: Any, at: Any) -> Any:
     whole = builder.load(lanes.vector_at(builder, array, at, ir.VectorType(ir.IntType(8), LANES)), align=1)
-    return builder.sitofp(whole, ir.VectorType(ir.FloatType(), LANES))
+    return builder.sitofp(whole, lanes.FLOATS)
 
 
-@lanes.primitive(lanes.lanes_type)
+@primitive(lanes.FLOATS)
 def _least(builder: Any, value: Any) -> Any:
     """The smallest lane, in every lane."""
     for half in (8, 4, 2, 1):

@@ -9,8 +9,8 @@ from numpy.typing import NDArray
 
 from gguftool.core import Bytes, Floats
 from gguftool.formats.codebook import Grid
-from gguftool.formats.kernels.jit import helper, kernel
-from gguftool.formats.kernels.lanes import LANES, Lanes, lanes_type, primitive, shuffle, store, vector_at
+from gguftool.formats.kernels.jit import helper, kernel, primitive
+from gguftool.formats.kernels.lanes import FLOATS, LANES, Lanes, shuffle, store, vector_at
 
 BLOCK = 256
 SIGNED = 8
@@ -41,7 +41,7 @@ def book_of(grid: Grid) -> Book:
     return Book(np.array(points, np.float32), np.where(negative, -1, 1).astype(np.float32), grid.group)
 
 
-@primitive(lanes_type)
+@primitive(FLOATS)
 def load_rows(builder: Any, table: Any, *starts: Any) -> Any:
     """Two runs of 8 floats, or four of 4, end to end."""
     run = ir.VectorType(ir.FloatType(), LANES // len(starts))

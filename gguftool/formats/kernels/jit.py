@@ -1,46 +1,161 @@
-"""How kernels are compiled and cached."""
+"""Mark functions for Numba, and run their machine code.
 
+Starting Numba takes a fifth of a second and 60 MB, even to read its own cache. So only `compiler` imports it. That
+gives each kernel as a self-contained object file, which later runs load with llvmlite and call through ctypes.
+"""
+
+from __future__ import annotations
+
+import ctypes
 import hashlib
 import os
-import sys
+import platform
 from collections.abc import Callable
+from contextlib import suppress
+from functools import cache, cached_property
 from pathlib import Path
-from typing import Any, TypeVar, cast
+from threading import Lock
+from typing import Any, TypeAlias, TypeVar, cast
 
-import numba
+import numpy as np
+from llvmlite import binding as llvm
+from numpy.typing import NDArray
 from platformdirs import user_cache_path
 
 F = TypeVar("F", bound=Callable[..., Any])
+Emit: TypeAlias = Callable[..., Any]
+Kind: TypeAlias = tuple[Any, ...]
+"""What compiled code needs to know of an argument: (dtype, dimensions, contiguous), or (tuple's class, *kinds)."""
 
-# No fast-math: every operation is IEEE's, in the order written, so that each CPU gives the same bytes.
-_OPTIONS = {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True}
+ENTRY = "entry"
+"""An object file's function. It takes a tuple of all the arguments' arrays, and returns 0 unless the kernel raised."""
+_ENTRY_TYPE = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.py_object)
 
-
-def _cache_folder() -> Path | None:
-    """Numba's own cache misses edits to a callee in another file, so ours is keyed on all the kernels' source."""
-    source = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
-    key = hashlib.sha256(source + f"{sys.version}{numba.__version__}".encode()).hexdigest()[:16]
-    folder = Path(os.environ.get("GGUFTOOL_CACHE_DIR") or user_cache_path("gguftool")) / "kernels" / key
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-    except OSError:
-        return None
-    return folder if os.access(folder, os.W_OK) else None
-
-
-_CACHE = _cache_folder()
+_loading = Lock()
 
 
 def kernel(function: F) -> F:
-    """Compile a function that Python calls. With nowhere to cache it, each process compiles it anew."""
-    # The setting is read as the function is wrapped; other users of Numba in this process keep theirs.
-    theirs, numba.config.CACHE_DIR = numba.config.CACHE_DIR, str(_CACHE)
-    try:
-        return cast(F, numba.njit(cache=_CACHE is not None, **_OPTIONS)(function))
-    finally:
-        numba.config.CACHE_DIR = theirs
+    """A function that Python, or another kernel, calls. It runs without the GIL, allocates nothing and returns nothing.
+
+    Its arguments are arrays, numbers and tuples of them.
+    """
+    return cast(F, _Kernel(function))
 
 
 def helper(function: F) -> F:
-    """Compile a function that only kernels call; LLVM inlines it into them."""
-    return cast(F, numba.njit(no_cpython_wrapper=True, forceinline=True, _nrt=False, **_OPTIONS)(function))
+    """A function that only kernels call; LLVM inlines it into them."""
+    return cast(F, _Helper(function))
+
+
+def primitive(result: Any) -> Callable[[Emit], Callable[..., Any]]:
+    """Turn a function that emits LLVM IR of the type `result` into one that kernels call, less its first argument."""
+    return lambda emit: _Primitive(result, emit)
+
+
+def bind(function: Callable[..., None], *first: object) -> Callable[..., None]:
+    """`functools.partial` for a kernel, which also saves looking at those arguments in each call."""
+    return _Kernel(cast(_Kernel, function).function, first)
+
+
+class _Primitive:
+    def __init__(self, result: Any, emit: Emit) -> None:
+        self.result, self.emit = result, emit
+
+    def __call__(self, *arguments: Any) -> Any:
+        return self.emit(*arguments)
+
+    @cached_property
+    def _numba_type_(self) -> Any:
+        from gguftool.formats.kernels import compiler
+
+        return compiler.primitive_type(self, self.result, self.emit)
+
+
+class _Helper:
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self.function = function
+
+    @property
+    def _numba_type_(self) -> Any:
+        from gguftool.formats.kernels import compiler
+
+        return compiler.function_type(self.function)
+
+
+class _Kernel(_Helper):
+    def __init__(self, function: Callable[..., Any], first: tuple[object, ...] = ()) -> None:
+        self.function = function
+        self.first: list[NDArray[Any]] = []
+        self.first_kinds = _flatten(first, self.first)
+        self.entries: dict[Kind, Callable[[object], int]] = {}
+
+    def __call__(self, *arguments: object) -> None:
+        arrays = self.first.copy()
+        kinds = _flatten(arguments, arrays)
+        if (entry := self.entries.get(kinds)) is None:
+            with _loading:
+                entry = self.entries[kinds] = _load(self.function, self.first_kinds + kinds)
+        if entry(tuple(arrays)):
+            raise RuntimeError(f"the kernel {self.function.__qualname__} raised an exception")
+
+
+def _flatten(items: tuple[object, ...], arrays: list[NDArray[Any]]) -> Kind:
+    """Append each array to `arrays`, and each number as an array of no dimensions."""
+    kinds: list[Kind] = []
+    for item in items:
+        if isinstance(item, tuple):
+            kinds.append((type(item), *_flatten(item, arrays)))
+        else:
+            arrays.append(array := np.asarray(item))
+            kinds.append((array.dtype, array.ndim, array.flags.c_contiguous))
+    return tuple(kinds)
+
+
+def target_machine(cpu: str = "", features: str = "") -> Any:
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    target = llvm.Target.from_triple(llvm.get_process_triple())
+    return target.create_target_machine(cpu, features, opt=3, jit=True)
+
+
+@cache
+def _load(function: Callable[..., Any], kinds: Kind) -> Callable[[object], int]:
+    engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), target_machine())
+    engine.add_object_file(llvm.ObjectFileRef.from_data(_object_code(function, kinds)))
+    engine.finalize_object()
+    # The code lives as long as its engine, which a thread may still be in as Python exits.
+    entry = _ENTRY_TYPE(engine.get_function_address(ENTRY))
+    engine.detach()
+    return entry
+
+
+def _object_code(function: Callable[..., Any], kinds: Kind) -> bytes:
+    """A cache file starts with a digest of the rest. One that is torn, or cannot be written, costs only time."""
+    path = _cache_folder() / f"{function.__name__}-{_short_digest(repr((function.__module__, kinds)).encode())}"
+    with suppress(OSError):
+        digest, _, code = path.read_bytes().partition(b"\n")
+        if digest.decode("latin-1") == _short_digest(code):
+            return code
+
+    from gguftool.formats.kernels import compiler
+
+    code = compiler.object_code(function, kinds)
+    with suppress(OSError):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(_short_digest(code).encode() + b"\n" + code)
+    return code
+
+
+@cache
+def _cache_folder() -> Path:
+    """One for each version of the kernels on each kind of machine: a home folder may be shared."""
+    here = Path(__file__).parent
+    source = b"".join(path.read_bytes() for path in [*sorted(here.glob("*.py")), here.parent / "rule.py"])
+    settings = sorted(item for item in os.environ.items() if item[0].startswith("NUMBA_"))
+    cpu = llvm.get_process_triple(), llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten()
+    key = _short_digest(source + repr((platform.python_version(), tuple.__basicsize__, cpu, settings)).encode())
+    return Path(os.environ.get("GGUFTOOL_CACHE_DIR") or user_cache_path("gguftool")) / "kernels" / key
+
+
+def _short_digest(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()[:16]

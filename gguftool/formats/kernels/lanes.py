@@ -6,40 +6,21 @@ Arrays must be contiguous; `at` counts elements from their start, and is not che
 """
 
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 from llvmlite import ir
-from numba import types
-from numba.core import cgutils
-from numba.core.typing.templates import AbstractTemplate, infer_global, signature
-from numba.extending import lower_builtin, models, register_model
+
+from gguftool.formats.kernels.jit import Emit, primitive
 
 LANES = 16
 
 # What these names annotate exists only inside compiled code.
 Lanes: TypeAlias = Any
 Mask: TypeAlias = Any
-Emit: TypeAlias = Callable[..., Any]
 
-I32 = ir.IntType(32)
-_FLOATS = ir.VectorType(ir.FloatType(), LANES)
-_INTS = ir.VectorType(I32, LANES)
-
-
-class _VectorType(types.Type):  # type: ignore[misc]
-    pass
-
-
-lanes_type, mask_type = _VectorType("lanes"), _VectorType("lane_mask")
-
-
-@register_model(_VectorType)
-class _VectorModel(models.PrimitiveModel):  # type: ignore[misc]
-    def __init__(self, manager: Any, numba_type: Any) -> None:
-        super().__init__(
-            manager, numba_type, _FLOATS if numba_type == lanes_type else ir.VectorType(ir.IntType(1), LANES)
-        )
+NOTHING, I32, FLOAT = ir.VoidType(), ir.IntType(32), ir.FloatType()
+FLOATS, _INTS, _BYTES, _MASK = (ir.VectorType(kind, LANES) for kind in (FLOAT, I32, ir.IntType(8), ir.IntType(1)))
 
 
 def shuffle(builder: Any, first: Any, picks: Sequence[int], second: Any = None) -> Any:
@@ -51,145 +32,107 @@ def _spread(builder: Any, value: Any) -> Any:
     if isinstance(value.type, ir.VectorType):
         return value
     convert = builder.sitofp if isinstance(value.type, ir.IntType) else builder.fptrunc
-    single = value if value.type == ir.FloatType() else convert(value, ir.FloatType())
-    return shuffle(builder, builder.insert_element(ir.Constant(_FLOATS, None), single, I32(0)), [0] * LANES)
+    single = value if value.type == FLOAT else convert(value, FLOAT)
+    return shuffle(builder, builder.insert_element(ir.Constant(FLOATS, None), single, I32(0)), [0] * LANES)
 
 
-def _declare(function: Any, result: Any, emit: Emit, accepts: Sequence[tuple[Any, ...]] = ()) -> Any:
-    """Teach Numba a function. `emit` gets the IR builder and each argument: a value, or an array's pointer."""
-
-    class Template(AbstractTemplate):  # type: ignore[misc]
-        key = function
-
-        def generic(self, arguments: tuple[Any, ...], _: Any) -> Any:
-            ours = not accepts or any(isinstance(argument, _VectorType) for argument in arguments)
-            return signature(result, *map(types.unliteral, arguments)) if ours else None
-
-    def lower(context: Any, builder: Any, call: Any, arguments: Sequence[Any]) -> Any:
-        values = [
-            context.make_array(kind)(context, builder, value).data if isinstance(kind, types.Array) else value
-            for kind, value in zip(call.args, arguments, strict=True)
-        ]
-        emitted = emit(builder, *values)
-        return context.get_dummy_value() if result == types.none else emitted
-
-    for argument_types in accepts or [(types.VarArg(types.Any),)]:
-        lower_builtin(function, *argument_types)(lower)
-    return Template
+def on_vectors(emit: Emit) -> Emit:
+    """Let it take plain numbers too."""
+    return lambda builder, *operands: emit(builder, *(_spread(builder, operand) for operand in operands))
 
 
-class _Primitive:
-    def __init__(self, result: Any, emit: Emit) -> None:
-        self.emit = emit
-        self._numba_type_ = types.Function(_declare(self, result, emit))
-
-    def __call__(self, *arguments: Any) -> Any:
-        return self.emit(*arguments)
-
-    def __reduce__(self) -> tuple[type, tuple[str]]:
-        """Numba pickles a closure's variables for its cache key, which must be the same in every process."""
-        return str, (self.emit.__name__,)
-
-
-def primitive(result: Any) -> Callable[[Emit], Callable[..., Any]]:
-    """Turn a function that emits LLVM IR into one that kernels call, without its first argument."""
-    return lambda emit: _Primitive(result, emit)
-
-
-def _operator(function: Any, result: Any, emit: Emit, accepts: Sequence[tuple[Any, ...]]) -> None:
-    infer_global(function)(_declare(function, result, emit, accepts))
-
-
-def _binary(result: Any, emit: Emit, *functions: Any) -> None:
-    pairs = [(_VectorType, _VectorType), (_VectorType, types.Number), (types.Number, _VectorType)]
-    for function in functions:
-        _operator(function, result, lambda b, x, y: emit(b, _spread(b, x), _spread(b, y)), pairs)
-
-
-def _comparison(symbol: str) -> Emit:
-    return lambda builder, x, y: builder.fcmp_ordered(symbol, x, y)
+def _comparison(symbol: str) -> tuple[Any, Emit]:
+    return _MASK, lambda builder, x, y: builder.fcmp_ordered(symbol, x, y)
 
 
 def _llvm(builder: Any, name: str, *arguments: Any) -> Any:
-    kind = ir.FunctionType(_FLOATS, [_FLOATS] * len(arguments))
-    function = cgutils.get_or_insert_function(builder.module, kind, f"llvm.{name}.v{LANES}f32")
+    name, kind = f"llvm.{name}.v{LANES}f32", ir.FunctionType(FLOATS, [FLOATS] * len(arguments))
+    function = builder.module.globals.get(name) or ir.Function(builder.module, kind, name)
     return builder.call(function, [_spread(builder, argument) for argument in arguments])
 
 
-_binary(lanes_type, ir.IRBuilder.fadd, operator.add, operator.iadd)
-_binary(lanes_type, ir.IRBuilder.fsub, operator.sub, operator.isub)
-_binary(lanes_type, ir.IRBuilder.fmul, operator.mul, operator.imul)
-_binary(lanes_type, ir.IRBuilder.fdiv, operator.truediv)
-_binary(mask_type, ir.IRBuilder.and_, operator.and_)
-_binary(mask_type, ir.IRBuilder.or_, operator.or_)
-_binary(mask_type, _comparison("<"), operator.lt)
-_binary(mask_type, _comparison("<="), operator.le)
-_binary(mask_type, _comparison(">"), operator.gt)
-_binary(mask_type, _comparison(">="), operator.ge)
-_binary(mask_type, _comparison("=="), operator.eq)
-_operator(operator.neg, lanes_type, ir.IRBuilder.fneg, [(_VectorType,)])
-_operator(abs, lanes_type, lambda builder, x: _llvm(builder, "fabs", x), [(_VectorType,)])
+# Each operator's result type, and how to emit it.
+UNARY: dict[Any, tuple[Any, Emit]] = {
+    operator.neg: (FLOATS, ir.IRBuilder.fneg),
+    abs: (FLOATS, lambda builder, x: _llvm(builder, "fabs", x)),
+}
+BINARY: dict[Any, tuple[Any, Emit]] = {
+    operator.add: (FLOATS, ir.IRBuilder.fadd),
+    operator.iadd: (FLOATS, ir.IRBuilder.fadd),
+    operator.sub: (FLOATS, ir.IRBuilder.fsub),
+    operator.isub: (FLOATS, ir.IRBuilder.fsub),
+    operator.mul: (FLOATS, ir.IRBuilder.fmul),
+    operator.imul: (FLOATS, ir.IRBuilder.fmul),
+    operator.truediv: (FLOATS, ir.IRBuilder.fdiv),
+    operator.and_: (_MASK, ir.IRBuilder.and_),
+    operator.or_: (_MASK, ir.IRBuilder.or_),
+    operator.lt: _comparison("<"),
+    operator.le: _comparison("<="),
+    operator.gt: _comparison(">"),
+    operator.ge: _comparison(">="),
+    operator.eq: _comparison("=="),
+}
 
 
-@primitive(lanes_type)
+@primitive(FLOATS)
 def splat(builder: Any, number: Any) -> Any:
     return _spread(builder, number)
 
 
-@primitive(lanes_type)
+@primitive(FLOATS)
 def where(builder: Any, mask: Any, chosen: Any, otherwise: Any) -> Any:
     return builder.select(mask, _spread(builder, chosen), _spread(builder, otherwise))
 
 
-@primitive(lanes_type)
+@primitive(FLOATS)
 def minimum(builder: Any, x: Any, y: Any) -> Any:
     """`y` on a tie, or if either is NaN."""
     return where(builder, builder.fcmp_ordered("<", _spread(builder, x), _spread(builder, y)), x, y)
 
 
-@primitive(lanes_type)
+@primitive(FLOATS)
 def maximum(builder: Any, x: Any, y: Any) -> Any:
     """`y` on a tie, or if either is NaN."""
     return where(builder, builder.fcmp_ordered(">", _spread(builder, x), _spread(builder, y)), x, y)
 
 
-@primitive(lanes_type)
+@primitive(FLOATS)
 def clamp(builder: Any, x: Any, lowest: Any, highest: Any) -> Any:
     """NaN becomes `lowest`."""
     return minimum(builder, maximum(builder, x, lowest), highest)
 
 
-@primitive(lanes_type)
+@primitive(FLOATS)
 def fma(builder: Any, x: Any, y: Any, z: Any) -> Any:
     """x·y + z, rounded once."""
     return _llvm(builder, "fma", x, y, z)
 
 
-@primitive(lanes_type)
+@primitive(FLOATS)
 def rint(builder: Any, x: Any) -> Any:
     return _llvm(builder, "rint", x)
 
 
-@primitive(lanes_type)
+@primitive(FLOATS)
 def floor(builder: Any, x: Any) -> Any:
     return _llvm(builder, "floor", x)
 
 
-@primitive(lanes_type)
+@primitive(FLOATS)
 def sqrt(builder: Any, x: Any) -> Any:
     return _llvm(builder, "sqrt", x)
 
 
-@primitive(lanes_type)
+@primitive(FLOATS)
 def copysign(builder: Any, magnitude: Any, sign: Any) -> Any:
     return _llvm(builder, "copysign", magnitude, sign)
 
 
-@primitive(lanes_type)
+@primitive(FLOATS)
 def binade(builder: Any, x: Any) -> Any:
     """The largest power of two that is at most |x|."""
     exponent = builder.and_(builder.bitcast(x, _INTS), ir.Constant(_INTS, [0x7F800000] * LANES))
-    return builder.bitcast(exponent, _FLOATS)
+    return builder.bitcast(exponent, FLOATS)
 
 
 def vector_at(builder: Any, array: Any, at: Any, vector_type: Any) -> Any:
@@ -197,48 +140,45 @@ def vector_at(builder: Any, array: Any, at: Any, vector_type: Any) -> Any:
     return builder.bitcast(builder.gep(array, [at]), vector_type.as_pointer())
 
 
-_BYTES = ir.VectorType(ir.IntType(8), LANES)
-
-
-@primitive(lanes_type)
+@primitive(FLOATS)
 def load(builder: Any, floats: Any, at: Any) -> Any:
-    return builder.load(vector_at(builder, floats, at, _FLOATS), align=4)
+    return builder.load(vector_at(builder, floats, at, FLOATS), align=4)
 
 
-@primitive(types.none)
+@primitive(NOTHING)
 def store(builder: Any, floats: Any, at: Any, value: Any) -> None:
-    builder.store(_spread(builder, value), vector_at(builder, floats, at, _FLOATS), align=4)
+    builder.store(_spread(builder, value), vector_at(builder, floats, at, FLOATS), align=4)
 
 
-@primitive(lanes_type)
+@primitive(FLOATS)
 def load_bytes(builder: Any, codes: Any, at: Any) -> Any:
-    return builder.uitofp(builder.load(vector_at(builder, codes, at, _BYTES), align=1), _FLOATS)
+    return builder.uitofp(builder.load(vector_at(builder, codes, at, _BYTES), align=1), FLOATS)
 
 
-@primitive(types.none)
+@primitive(NOTHING)
 def store_bytes(builder: Any, codes: Any, at: Any, value: Any) -> None:
     """Store values from 0 to 255, rounded down."""
     builder.store(builder.trunc(builder.fptosi(value, _INTS), _BYTES), vector_at(builder, codes, at, _BYTES), align=1)
 
 
-@primitive(lanes_type)
+@primitive(FLOATS)
 def look_up(builder: Any, table: Any, codes: Any, at: Any) -> Any:
     """The entries of a table of 16 floats for 16 codes of 4 bits."""
     entries = load(builder, table, I32(0))
     indices = builder.zext(builder.load(vector_at(builder, codes, at, _BYTES), align=1), _INTS)
-    result = ir.Constant(_FLOATS, None)
+    result = ir.Constant(FLOATS, None)
     for lane in map(I32, range(LANES)):
         entry = builder.extract_element(entries, builder.extract_element(indices, lane))
         result = builder.insert_element(result, entry, lane)
     return result
 
 
-@primitive(types.float32)
+@primitive(FLOAT)
 def lane(builder: Any, value: Any, index: Any) -> Any:
     return builder.extract_element(value, index)
 
 
-@primitive(types.float32)
+@primitive(FLOAT)
 def total(builder: Any, value: Any) -> Any:
     """The sum of the lanes, added in a fixed order."""
     for half in (8, 4, 2, 1):
@@ -246,7 +186,7 @@ def total(builder: Any, value: Any) -> Any:
     return lane(builder, value, I32(0))
 
 
-@primitive(types.none)
+@primitive(NOTHING)
 def transpose_tile(builder: Any, source: Any, starts: Any, column: Any, tile: Any, at: Any) -> None:
     """Store 16 vectors at `tile[at:]`: lane l of the i-th is `source[starts[l] + column + i]`."""
     firsts = [builder.add(builder.load(builder.gep(starts, [I32(row)])), column) for row in range(LANES)]
