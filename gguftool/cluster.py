@@ -2,14 +2,10 @@
 
 import operator
 import pickle
-import platform
-from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial
 from importlib.metadata import version
 from typing import Any
 
-from gguftool.core import Tensor
 from gguftool.errors import GGUFToolError, about
 
 try:
@@ -22,10 +18,8 @@ _PATIENCE_SECONDS = 30
 
 
 @contextmanager
-def cluster_pool(
-    address: str, work: Callable[[Tensor, int, int], Any], tensors: Sequence[Tensor]
-) -> Iterator[tuple[Callable[[int, int, int], Any], int]]:
-    """A function that submits (tensor's position, lo, hi) and returns a future, and the cluster's thread count."""
+def cluster_pool(address: str, run: Callable[[Any], Any]) -> Iterator[tuple[Callable[[Any], Any], int]]:
+    """A function that submits an argument for `run` and returns a future, and the cluster's thread count."""
     with about(f"the Dask scheduler at {address}"):
         try:
             client = Client(address, timeout=_PATIENCE_SECONDS, set_as_default=False)
@@ -37,15 +31,11 @@ def cluster_pool(
             _check_workers(client)
         # One object, so that Dask never sends the work apart from the tensors that it knows by identity.
         # The result of a task, not scattered data: Dask can make it again when the worker that held it is lost.
-        job = client.submit(pickle.loads, cloudpickle.dumps(partial(_run_chunk, work, tensors)), pure=False)
+        job = client.submit(pickle.loads, cloudpickle.dumps(run), pure=False)
         try:
-            yield lambda *chunk: client.submit(operator.call, job, *chunk, pure=False), sum(client.nthreads().values())
+            yield lambda task: client.submit(operator.call, job, task, pure=False), sum(client.nthreads().values())
         except KilledWorker as error:
             raise GGUFToolError(f"several workers died on the same chunk: {error}") from error
-
-
-def _run_chunk(work: Callable[..., Any], tensors: Sequence[Tensor], position: int, lo: int, hi: int) -> Any:
-    return work(tensors[position], lo, hi)
 
 
 def _check_workers(client: Any) -> None:

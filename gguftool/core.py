@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 from gguftool.errors import GGUFToolError
@@ -30,6 +31,9 @@ DATA = "data"
 """The part that holds a ggml type's blocks, or plain numbers, as uint8."""
 LOSS = "loss"
 """A part that rides along with freshly encoded rows: float64 (squared error, squared norm). It is never stored."""
+
+USUAL_FOOTPRINT = 16
+"""Room for a few arrays of float32."""
 
 _WIDEST_ROW = 1 << 22
 
@@ -119,20 +123,22 @@ class Tensor:
     read: Callable[[int, int], Parts]
     origin: object = None
     """Tensors with one origin derive row for row from one `views.shared` tensor, and are written side by side."""
+    footprint: float = USUAL_FOOTPRINT
+    """Bytes of memory that each weight takes while it is read and written. A lighter tensor gets longer chunks."""
 
-    @property
+    @cached_property
     def size(self) -> int:
         return math.prod(self.shape)
 
-    @property
+    @cached_property
     def nbytes(self) -> int:
         return self.codec.nbytes(self.shape)
 
-    @property
+    @cached_property
     def rows(self) -> int:
         return self.codec.rows_of(self.shape)[0]
 
-    @property
+    @cached_property
     def width(self) -> int:
         return self.codec.rows_of(self.shape)[1]
 

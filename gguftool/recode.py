@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
@@ -10,9 +11,23 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gguftool import views
-from gguftool.core import LOSS, Codec, Effort, Floats, Hints, Importance, Model, Parts, Plan, Tensor
+from gguftool.core import (
+    LOSS,
+    USUAL_FOOTPRINT,
+    Codec,
+    Effort,
+    Floats,
+    Hints,
+    Importance,
+    Model,
+    Parts,
+    Plan,
+    Shape,
+    Tensor,
+)
 from gguftool.errors import GGUFToolError, about
 from gguftool.formats import kernels
+from gguftool.formats.compact import Compact, CompactCodec
 from gguftool.formats.scalar import ScalarCodec
 from gguftool.run import Executor, Remembering
 
@@ -60,33 +75,53 @@ def recode(
         weights = None if importance is None else normalized(importance(matrix))
         return Hints(effort, weights, None if peaks is None else float(peaks[matrix]), guessed)
 
-    def read(lo: int, hi: int) -> Parts:
-        values = views.flat_values(tensor, lo * width, hi * width).reshape(hi - lo, width)
-        spans = views.by_matrix(lo, hi, height)
-        return views.join([_encode(values[top - lo : end - lo], codec, hints(matrix)) for matrix, top, end in spans])
+    def source(lo: int, hi: int) -> Compact:
+        if width == tensor.width:
+            return compact_rows(tensor, lo, hi)
+        return Compact.of(views.flat_values(tensor, lo * width, hi * width).reshape(-1, width))
 
-    return Tensor(tensor.shape, codec, read, tensor.origin if width == tensor.width else None)
+    footprint = _footprint(tensor.codec, codec, tensor.shape, effort) if width == tensor.width > 1 else USUAL_FOOTPRINT
+
+    def read(lo: int, hi: int) -> Parts:
+        spans = views.by_matrix(lo, hi, height)
+        return views.join([_encode(source(top, end), codec, hints(matrix)) for matrix, top, end in spans])
+
+    return Tensor(tensor.shape, codec, read, tensor.origin if width == tensor.width else None, footprint)
+
+
+def compact_rows(tensor: Tensor, lo: int, hi: int) -> Compact:
+    codec = tensor.codec
+    return codec.compact(tensor.read(lo, hi)) if isinstance(codec, CompactCodec) else Compact.of(tensor.values(lo, hi))
+
+
+def _footprint(source: Codec, target: Codec, shape: Shape, effort: Effort) -> float:
+    """Without floats in between, there are the source's bytes, each side's codes and scales, and results in a queue."""
+    sides = (source, target)
+    if effort is Effort.FAST or not all(isinstance(side, CompactCodec) for side in sides):
+        return USUAL_FOOTPRINT
+    unpacked = sum(1.5 for side in sides if isinstance(side, ScalarCodec))
+    return (source.nbytes(shape) + 2 * target.nbytes(shape)) / max(1, math.prod(shape)) + unpacked
 
 
 def normalized(importance: Floats) -> Floats:
     """Column weights as encoders take them: positive, and averaging 1."""
-    alive = np.sort(importance[importance > 0]).astype(np.float64)
-    floored = np.maximum(importance, _IMPORTANCE_FLOOR * alive[len(alive) // 2] if alive.size else np.float64(1))
-    weights: Floats = (floored / floored.mean()).astype(np.float32)
+    alive = np.sort(importance[importance > 0])
+    floored = np.maximum(importance, np.float64(_IMPORTANCE_FLOOR * float(alive[len(alive) // 2]) if alive.size else 1))
+    weights: Floats = (floored / (np.add.reduce(floored) / len(floored))).astype(np.float32)
     return weights
 
 
-def _encode(values: Floats, codec: Codec, hints: Hints) -> Parts:
+def _encode(source: Compact, codec: Codec, hints: Hints) -> Parts:
     with np.errstate(over="ignore", invalid="ignore", divide="ignore"):
-        if isinstance(codec, ScalarCodec):
-            # These survive NaN, so the check can wait for a sign of it in the loss.
-            parts = codec.encode(values, hints)
-            loss = codec.loss(values, parts)
+        if isinstance(codec, CompactCodec):
+            parts = codec.encode_compact(source, hints)
         else:
-            _check_finite(values, codec)
+            _check_finite(values := source.floats(), codec)
             parts = codec.encode(values, hints)
-            loss = kernels.measure.loss(values, codec.decode(parts))
-        return {**parts, LOSS: loss if np.isfinite(loss).all() else _careful_loss(values, codec, parts)}
+            parts[LOSS] = kernels.measure.loss(values, codec.decode(parts))
+        if not math.isfinite(parts[LOSS].sum()):
+            parts[LOSS] = _careful_loss(source.floats(), codec, parts)
+    return parts
 
 
 def _check_finite(values: Floats, codec: Codec) -> None:

@@ -5,10 +5,11 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
+from functools import partial
 from threading import Lock
 from typing import Generic, TypeAlias, TypeVar, TypeVarTuple
 
-from gguftool.core import Tensor
+from gguftool.core import USUAL_FOOTPRINT, Tensor
 from gguftool.errors import GGUFToolError
 
 T = TypeVar("T")
@@ -16,10 +17,14 @@ Arguments = TypeVarTuple("Arguments")
 
 Progress: TypeAlias = Callable[[int, int], None]
 """Called with (weights done, weights in all)."""
+Chunk: TypeAlias = tuple[int, int, int]
+"""A tensor's position, and a range of its rows."""
 
 CHUNK_WEIGHTS = 1 << 20
-# All threads together work on at most this many weights, which bounds memory on a machine with many cores.
-_WEIGHTS_IN_FLIGHT = 16 << 20
+_LONGEST_STRETCH = 4
+_CHUNKS_IN_A_TASK = 32
+# What all threads together may work in, which bounds memory on a machine with many cores.
+_BYTES_IN_FLIGHT = 256 << 20
 # A Dask task costs milliseconds, so it gets more to do.
 _CLUSTER_CHUNKS = 8
 
@@ -41,10 +46,15 @@ class Executor:
 
     def chunks(self, tensor: Tensor) -> Iterator[tuple[int, int]]:
         """Row ranges of a few MB that cover the tensor."""
-        local = min(CHUNK_WEIGHTS, _WEIGHTS_IN_FLIGHT // self.threads)
-        weights = CHUNK_WEIGHTS * _CLUSTER_CHUNKS if self.scheduler else local
-        rows, step = tensor.rows, max(1, weights // tensor.width)
-        return ((lo, min(lo + step, rows)) for lo in range(0, rows, step))
+        rows, longest = tensor.rows, max(1, self._chunk_weights(tensor) // tensor.width)
+        count = -(-rows // longest)
+        return ((rows * i // count, rows * (i + 1) // count) for i in range(count))
+
+    def _chunk_weights(self, tensor: Tensor) -> int:
+        if self.scheduler:
+            return CHUNK_WEIGHTS * _CLUSTER_CHUNKS
+        stretch = min(_LONGEST_STRETCH, USUAL_FOOTPRINT / tensor.footprint)
+        return int(min(CHUNK_WEIGHTS * stretch, _BYTES_IN_FLIGHT / self.threads / tensor.footprint))
 
     def map(
         self, work: Callable[[Tensor, int, int], T], tensors: Iterable[Tensor]
@@ -52,42 +62,58 @@ class Executor:
         """Run `work(tensor, lo, hi)` on every chunk. Yield (the tensor's position, the result), in order."""
         listed = list(tensors)
         done, total = 0, sum(tensor.size for tensor in listed)
-        window: deque[tuple[int, int, Future[T]]] = deque()
+        window: deque[tuple[list[Chunk], Future[list[T]]]] = deque()
 
-        def finish_oldest() -> tuple[int, T]:
+        def finish_oldest() -> Iterator[tuple[int, T]]:
             nonlocal done
-            position, weights, future = window.popleft()
-            result = future.result()
-            done += weights
-            if self.progress:
-                self.progress(done, total)
-            return position, result
+            task, future = window.popleft()
+            for (position, lo, hi), result in zip(task, future.result(), strict=True):
+                if self.progress:
+                    size, rows = listed[position].size, listed[position].rows
+                    done += size * hi // rows - size * lo // rows
+                    self.progress(done, total)
+                yield position, result
 
-        with self._pool(work, listed) as (submit, threads):
-            for position, tensor in enumerate(listed):
-                size, rows = tensor.size, tensor.rows
-                for lo, hi in self.chunks(tensor):
-                    window.append((position, size * hi // rows - size * lo // rows, submit(position, lo, hi)))
-                    if len(window) > 2 * threads + 2:
-                        yield finish_oldest()
+        with self._pool(partial(_run_task, work, listed), idle=not listed) as (submit, threads):
+            for task in self._tasks(listed):
+                window.append((task, submit(task)))
+                if len(window) > 2 * threads + 2:
+                    yield from finish_oldest()
             while window:
-                yield finish_oldest()
+                yield from finish_oldest()
+
+    def _tasks(self, tensors: Sequence[Tensor]) -> Iterator[list[Chunk]]:
+        """Small chunks go to a thread several at a time, since handing one over can cost more than its work."""
+        task: list[Chunk] = []
+        filled = 0.0
+        for position, tensor in enumerate(tensors):
+            per_row = tensor.width / self._chunk_weights(tensor)
+            for lo, hi in self.chunks(tensor):
+                filled += (share := (hi - lo) * per_row)
+                if task and (filled > 1 or len(task) == _CHUNKS_IN_A_TASK):
+                    yield task
+                    task, filled = [], share
+                task.append((position, lo, hi))
+        if task:
+            yield task
 
     @contextmanager
-    def _pool(
-        self, work: Callable[[Tensor, int, int], T], tensors: Sequence[Tensor]
-    ) -> Iterator[tuple[Callable[[int, int, int], Future[T]], int]]:
-        if self.scheduler and tensors:
+    def _pool(self, run: Callable[[list[Chunk]], T], idle: bool) -> Iterator[tuple[Callable[..., Future[T]], int]]:
+        if self.scheduler and not idle:
             from gguftool.cluster import cluster_pool
 
-            with cluster_pool(self.scheduler, work, tensors) as remote:
+            with cluster_pool(self.scheduler, run) as remote:
                 yield remote
             return
         pool = ThreadPoolExecutor(self.threads)
         try:
-            yield lambda position, lo, hi: pool.submit(work, tensors[position], lo, hi), self.threads
+            yield partial(pool.submit, run), self.threads
         finally:
             pool.shutdown(cancel_futures=True)
+
+
+def _run_task(work: Callable[[Tensor, int, int], T], tensors: Sequence[Tensor], task: list[Chunk]) -> list[T]:
+    return [work(tensors[position], lo, hi) for position, lo, hi in task]
 
 
 class Remembering(Generic[*Arguments, T]):

@@ -107,7 +107,7 @@ def test_a_disk_without_locks_is_written_to_but_not_swept(source, monkeypatch):
     assert [path.name for path in source.parent.glob(".*")] == [".gguftool-other.partial"]
 
 
-@pytest.mark.parametrize("failing", [(output, "_write_at"), (os, "fsync")], ids=["write", "sync"])
+@pytest.mark.parametrize("failing", [(output._Writer, "write"), (os, "fsync")], ids=["write", "sync"])
 def test_a_full_disk_leaves_the_folder_as_it_was(source, monkeypatch, failing):
     def full(*_):
         raise OSError(errno.ENOSPC, "No space left on device")

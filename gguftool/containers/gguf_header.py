@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import math
 import struct
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import BinaryIO
 
@@ -79,8 +80,8 @@ def _limited(what: str, count: int) -> int:
     return count
 
 
-def parse_header(file: BinaryIO, size: int) -> Header:
-    """Read the header from the start of a file of `size` bytes."""
+def parse_header(file: BinaryIO, size: int, known: Mapping[str, Value] | None = None) -> Header:
+    """Read the header from the start of a file of `size` bytes. Values `known` to be in it are not walked again."""
     cursor = _Cursor(file, size)
     if cursor.take(4) != MAGIC:
         raise GGUFToolError("not a GGUF file")
@@ -97,7 +98,7 @@ def parse_header(file: BinaryIO, size: int) -> Header:
         key = cursor.name()
         if key in metadata:
             raise GGUFToolError(f"the metadata key {key} appears twice")
-        metadata[key] = cursor.value()
+        metadata[key] = cursor.value(known[key] if known else None)
     entries = [cursor.entry() for _ in range(tensor_count)]
     data_start = padded(cursor.dropped + cursor.at, alignment_of(metadata.get(ALIGNMENT_KEY)))
     return Header(version, metadata, entries, data_start, big_endian)
@@ -153,21 +154,30 @@ class _Cursor:
         _limited("weights in a tensor", math.prod(filter(None, sizes)))
         return TensorEntry(name, tuple(reversed(sizes)), type_id, offset)
 
-    def value(self) -> Value:
+    def value(self, known: Value | None) -> Value:
         kind = _value_type(self.numbers("I")[0])
         self.drop_what_was_read()
+        if known and known.item_type is ValueType.STRING:
+            self.count(strings=known.count, arrays=1)
+            self.at = len(known.raw)
+            self.need(self.at)
+            return known
         self.skip(kind, 1, depth=0)
         self.need(self.at)
         if self.order == ">":
             swap_value(self.buffer, kind)
         return Value(kind, bytes(memoryview(self.buffer)[: self.at]))
 
+    def count(self, strings: int = 0, arrays: int = 0) -> None:
+        self.strings = _limited("strings in the metadata", self.strings + strings)
+        self.arrays = _limited("arrays in the metadata", self.arrays + arrays)
+
     def skip(self, kind: ValueType, count: int, depth: int) -> None:
         if kind is ValueType.STRING:
-            self.strings = _limited("strings in the metadata", self.strings + count)
+            self.count(strings=count)
             self.skip_strings(count)
         elif kind is ValueType.ARRAY:
-            self.arrays = _limited("arrays in the metadata", self.arrays + count)
+            self.count(arrays=count)
             for _ in range(count):
                 item_type, length = self.numbers("IQ")
                 self.skip(_value_type(item_type), length, _limited("levels of nested arrays", depth + 1))

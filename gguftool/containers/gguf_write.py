@@ -80,7 +80,7 @@ def _gguf_file(tensors: Mapping[str, Tensor], metadata: Mapping[str, Value], pat
     header = b"".join(pieces)
     with about(path):
         # Parsing it holds what we write to the limits of what we read.
-        start = parse_header(io.BytesIO(header), len(header)).data_start
+        start = parse_header(io.BytesIO(header), len(header), metadata).data_start
     placements = [Placement(name, tensor, start + offsets[name]) for name, tensor in tensors.items()]
     return OutputFile(path, header, start + end, placements)
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections import Counter, defaultdict
 from collections.abc import Collection, Sequence
-from contextlib import closing
+from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeAlias
@@ -14,9 +14,11 @@ import numpy as np
 
 from gguftool import views
 from gguftool.containers.staging import staged
-from gguftool.core import DATA, LOSS, Tensor
+from gguftool.core import DATA, LOSS, USUAL_FOOTPRINT, Tensor
 from gguftool.errors import GGUFToolError, about
 from gguftool.run import Executor
+
+_WRITE_BACK_BYTES = 1 << 18
 
 
 @dataclass(frozen=True, eq=False)
@@ -76,8 +78,7 @@ def write_files(files: Sequence[OutputFile], executor: Executor) -> dict[Placeme
         for placement in file.placements:
             tensor = placement.tensor
             siblings[(tensor.origin, tensor.rows) if tensor.origin else tensor].append((file.path, placement))
-    # The widest of a group sets the chunk size for all of it.
-    groups = {max((p.tensor for _, p in group), key=lambda t: t.width): group for group in siblings.values()}
+    groups = {_leader([placement.tensor for _, placement in group]): group for group in siblings.values()}
     in_order = list(groups.values())
     sums: dict[Placement, np.ndarray] = defaultdict(lambda: np.zeros(2))
 
@@ -91,14 +92,21 @@ def write_files(files: Sequence[OutputFile], executor: Executor) -> dict[Placeme
                 stream.write(file.header)
                 stream.truncate(file.size)
         # Only this thread writes: workers on other machines could overwrite each other's pages on a network disk.
-        with closing(executor.map(produce, groups)) as chunks:
+        with closing(executor.map(produce, groups)) as chunks, closing(_Writer()) as writer:
             for position, pieces in chunks:
                 for (path, placement), (offset, data, loss) in zip(in_order[position], pieces, strict=True):
                     with about(path):
-                        _write_at(temporary[path], offset, data.data)
+                        writer.write(temporary[path], offset, data.data)
                     if loss is not None:
                         sums[placement] += loss
     return {placement: float(np.sqrt(error / norm)) if norm else 0.0 for placement, (error, norm) in sums.items()}
+
+
+def _leader(group: Sequence[Tensor]) -> Tensor:
+    """A stand-in that sets the chunk size for tensors which are read together."""
+    widest = max(group, key=lambda tensor: tensor.width)
+    footprint = min(USUAL_FOOTPRINT, sum(tensor.footprint for tensor in group))
+    return Tensor(widest.shape, widest.codec, widest.read, footprint=footprint)
 
 
 _Piece: TypeAlias = tuple[int, np.ndarray, np.ndarray | None]
@@ -113,11 +121,28 @@ def _piece(placement: Placement, lo: int, hi: int) -> _Piece:
     return placement.offset + lo * data[0].nbytes, data, parts[LOSS].sum(axis=0) if LOSS in parts else None
 
 
-def _write_at(path: Path, offset: int, data: memoryview) -> None:
-    with path.open("r+b") as file:
-        file.seek(offset)
-        file.write(data)
-        file.flush()
-        if hasattr(os, "posix_fadvise"):
+class _Writer:
+    """Fills in files that exist. The latest stays open, since the next piece nearly always follows on."""
+
+    def __init__(self) -> None:
+        self.path: Path | None = None
+        self.opened = ExitStack()
+
+    def write(self, path: Path, offset: int, data: memoryview) -> None:
+        if path is not self.path:
+            self.close()
+            self.path, self.file, self.waiting = path, self.opened.enter_context(path.open("r+b")), range(0)
+        self.file.seek(offset)
+        self.file.write(data)
+        self.file.flush()
+        follows_on = 0 <= offset - self.waiting.stop < _WRITE_BACK_BYTES
+        self.waiting = range(self.waiting.start if follows_on else offset, offset + data.nbytes)
+        if len(self.waiting) >= _WRITE_BACK_BYTES and hasattr(os, "posix_fadvise"):
             # This starts the write-back now, so that the disk works while we compute and the last sync is short.
-            os.posix_fadvise(file.fileno(), offset, data.nbytes, os.POSIX_FADV_DONTNEED)
+            os.posix_fadvise(self.file.fileno(), self.waiting.start, len(self.waiting), os.POSIX_FADV_DONTNEED)
+            self.waiting = range(self.waiting.stop, self.waiting.stop)
+
+    def close(self) -> None:
+        # All is flushed unless a write failed, and that error is on its way. The sync reports any other.
+        with suppress(OSError):
+            self.opened.close()

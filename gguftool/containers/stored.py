@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import os
 import stat
 from dataclasses import dataclass
@@ -31,7 +32,7 @@ class InputFile:
         import numpy as np
 
         data = np.empty(length, np.uint8)
-        with about(self.path), self.path.open("rb") as file:
+        with about(self.path), self.path.open("rb", io.DEFAULT_BUFFER_SIZE) as file:
             file.seek(offset)
             got = file.readinto(data.data)
             status = os.fstat(file.fileno())
@@ -42,8 +43,9 @@ class InputFile:
         return data
 
     def tensor(self, offset: int, shape: Shape, codec: Codec) -> Tensor:
+        row_bytes = codec.nbytes(shape) // max(1, codec.rows_of(shape)[0])
+
         def read(lo: int, hi: int) -> Parts:
-            row_bytes = codec.nbytes(shape) // max(1, codec.rows_of(shape)[0])
             return {DATA: self.read(offset + lo * row_bytes, (hi - lo) * row_bytes).reshape(hi - lo, row_bytes)}
 
         return Tensor(shape, codec, read)

@@ -41,7 +41,9 @@ class BlockCodec(Codec):
 
     def records(self, parts: Parts) -> NDArray[Any]:
         """All the rows' blocks as one flat array, with the layout's fields."""
-        return parts[DATA].reshape(-1).view(self.layout.dtype)
+        import numpy as np
+
+        return np.frombuffer(parts[DATA].ravel(), self.layout.dtype)
 
     def parts(self, records: NDArray[Any], rows: int) -> Parts:
         return {DATA: records.view("u1").reshape(rows, -1)}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -10,6 +11,7 @@ from gguftool.core import DATA, Codec, Floats, Hints, Parts
 from gguftool.errors import GGUFToolError
 from gguftool.formats import kernels
 from gguftool.formats.blocks import Layout
+from gguftool.formats.compact import Compact
 from gguftool.formats.quantizer import FloatScale, Quantizer, Scales, Search
 from gguftool.formats.scalar import ScalarBlocks
 
@@ -62,10 +64,10 @@ class NVFP4Blocks(ScalarBlocks):
         values[0x7F] = 0
         return values.astype(np.float32)
 
-    def encode(self, values: Floats, hints: Hints) -> Parts:
-        if (peak := kernels.measure.peak(values)) > _NVFP4_LARGEST * 1.001:
+    def encode_compact(self, source: Compact, hints: Hints) -> Parts:
+        if math.inf > (peak := kernels.measure.peak(source.floats())) > _NVFP4_LARGEST * 1.001:
             raise GGUFToolError(f"it holds a value of {peak:.3g}, too large for nvfp4 without a global scale")
-        return super().encode(values, hints)
+        return super().encode_compact(source, hints)
 
 
 class NVFP4(Codec):

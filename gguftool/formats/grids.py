@@ -61,9 +61,10 @@ class Grid(ScalarCodec):
     def rows_of(self, shape: Shape) -> tuple[int, int]:
         return super().rows_of(shape) if self.group else (math.prod(shape[:-1]), shape[-1])
 
-    def quantize(self, values: Floats, hints: Hints) -> tuple[Bytes, Scales]:
-        if hints.effort is not Effort.FAST:
-            return super().quantize(values, hints)
+    def searches(self, hints: Hints) -> bool:
+        return hints.effort is not Effort.FAST
+
+    def round_plainly(self, values: Floats) -> tuple[Bytes, Scales]:
         import numpy as np
 
         with np.errstate(divide="ignore", invalid="ignore"):  # in groups of zeros, which are settled afterwards
@@ -159,8 +160,11 @@ class CarriedGrid(ScalarCodec, BlockCodec):
     def rows_of(self, shape: Shape) -> tuple[int, int]:
         return self.grid.rows_of(shape)
 
-    def quantize(self, values: Floats, hints: Hints) -> tuple[Bytes, Scales]:
-        return self.grid.quantize(values, hints)
+    def searches(self, hints: Hints) -> bool:
+        return self.grid.searches(hints)
+
+    def round_plainly(self, values: Floats) -> tuple[Bytes, Scales]:
+        return self.grid.round_plainly(values)
 
     def pack(self, codes: Bytes, scales: Scales) -> Parts:
         blocks = codes.size // self.carrier.block // len(scales.scale)

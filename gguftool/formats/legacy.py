@@ -26,9 +26,10 @@ def plain_scales(quantizer: Quantizer, values: Floats) -> Scales:
 class Legacy(ScalarBlocks):
     """At fast effort and without importance, these give the bytes of ggml's quantize_row_*_ref."""
 
-    def quantize(self, values: Floats, hints: Hints) -> tuple[Bytes, Scales]:
-        if hints.effort is not Effort.FAST or hints.importance is not None:
-            return super().quantize(values, hints)
+    def searches(self, hints: Hints) -> bool:
+        return hints.effort is not Effort.FAST or hints.importance is not None
+
+    def round_plainly(self, values: Floats) -> tuple[Bytes, Scales]:
         scales = plain_scales(self.quantizer, values)
         return self.quantizer.round(values, scales, ties_away=not self.quantizer.signed), scales
 

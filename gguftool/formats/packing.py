@@ -12,6 +12,8 @@ from gguftool.formats import kernels
 if TYPE_CHECKING:
     from numpy.typing import NDArray
 
+    from gguftool.formats.kernels.bits import Mover
+
 
 class Slot(NamedTuple):
     """`bits` bits of a block's `value`-th value, from `value_bit` up, lie in its `byte`, from `byte_bit` up."""
@@ -49,24 +51,24 @@ class Packing:
         return Packing, (self.count, self.block_bytes, self.slots, self.flip)
 
     @cached_property
-    def _packer(self) -> Callable[[Bytes, Bytes], None]:
+    def _packer(self) -> Mover:
         moves = tuple((s.value, s.value_bit, s.byte, s.byte_bit, s.bits) for s in self.slots())
         return kernels.bits.mover(moves, self.count, self.block_bytes, self.flip, 0)
 
     @cached_property
-    def _unpacker(self) -> Callable[[Bytes, Bytes], None]:
+    def _unpacker(self) -> Mover:
         moves = tuple((s.byte, s.byte_bit, s.value, s.value_bit, s.bits) for s in self.slots())
         return kernels.bits.mover(moves, self.block_bytes, self.count, 0, self.flip)
 
     def pack(self, values: Bytes, blocks: NDArray[Any]) -> None:
         """Overwrite the bytes of the (contiguous) blocks that hold these values, and no others."""
-        assert values.size * self.block_bytes == blocks.nbytes * self.count
-        self._packer(values.reshape(-1), blocks.reshape(-1).view("u1"))
+        assert values.size * self.block_bytes == blocks.nbytes * self.count and blocks.flags.c_contiguous
+        self._packer(values.ravel(), blocks.ravel())
 
     def unpack(self, blocks: NDArray[Any]) -> Bytes:
         """The values as (blocks, count)."""
         import numpy as np
 
         values = np.empty((blocks.nbytes // self.block_bytes, self.count), np.uint8)
-        self._unpacker(blocks.reshape(-1).view("u1"), values.reshape(-1))
+        self._unpacker(blocks.ravel(), values.ravel())
         return values

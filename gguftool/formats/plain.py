@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any, Literal
 
-from gguftool.core import DATA, Floats, Hints, Parts
+from gguftool.core import DATA, LOSS, Floats, Hints, Parts
 from gguftool.formats import kernels
 from gguftool.formats.blocks import BlockCodec, Layout
+from gguftool.formats.compact import BRAIN_HALVES, HALVES, Compact, CompactCodec
 
 if TYPE_CHECKING:
     import numpy as np
@@ -40,28 +41,24 @@ class Plain(BlockCodec):
         return {DATA: values.astype(self.dtype, copy=False).view("u1")}
 
 
-class Half(Plain):
+class Half(CompactCodec, Plain):
     """NumPy converts the 16-bit floats one value at a time; the kernels are several times faster."""
 
-    def decode(self, parts: Parts) -> Floats:
-        import numpy as np
+    def __init__(self, name: str, ggml_id: int, field: str, number: str, form: int) -> None:
+        super().__init__(name, ggml_id, field, number, encodes=True)
+        self.form = form
 
-        halves = parts[DATA].view("u2")
-        values = np.empty(halves.shape, np.float32)
-        getattr(kernels.floats, f"widen_{self.name}")(halves.reshape(-1), values.reshape(-1).view("u4"))
-        return values
+    def compact(self, parts: Parts) -> Compact:
+        return kernels.strips.numbers(self.form, parts[DATA])
 
-    def encode(self, values: Floats, hints: Hints) -> Parts:
-        import numpy as np
-
-        halves = np.empty(values.shape, np.uint16)
-        getattr(kernels.floats, f"narrow_{self.name}")(values.reshape(-1).view("u4"), halves.reshape(-1))
-        return {DATA: halves.view("u1")}
+    def encode_compact(self, source: Compact, hints: Hints) -> Parts:
+        halves, loss = kernels.strips.to_halves(source, self.form)
+        return {DATA: halves.view("u1"), LOSS: loss}
 
 
 F32 = Plain("f32", 0, "f4", "float32", encodes=True)
-F16 = Half("f16", 1, "f2", "float16", encodes=True)
-BF16 = Half("bf16", 30, "u2", "bfloat16", encodes=True)
+F16 = Half("f16", 1, "f2", "float16", HALVES)
+BF16 = Half("bf16", 30, "u2", "bfloat16", BRAIN_HALVES)
 
 CODECS = (
     F32,

@@ -7,15 +7,19 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cached_property, lru_cache
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from gguftool.core import Bytes, Effort, Floats, Hints
 from gguftool.formats import kernels
+from gguftool.formats.compact import CODES, Compact
 from gguftool.formats.rule import NO_OFFSET, Rule
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
+
+    from gguftool.formats.kernels.rounding import Ladder
+    from gguftool.formats.kernels.strips import Quantize
 
 _CANDIDATES = {Effort.FAST: 0.25, Effort.NORMAL: 1, Effort.MAX: 5}
 _REFINEMENTS = {Effort.FAST: 0, Effort.NORMAL: 1, Effort.MAX: 3}
@@ -64,7 +68,7 @@ class Search:
     """Try the highest level as well as the lowest."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Quantizer:
     group: int | None
     """Weights under one scale; None for a whole row."""
@@ -76,26 +80,32 @@ class Quantizer:
     signed: bool = True
     pinned: bool = False
 
-    def choose(self, values: Floats, hints: Hints) -> Scales:
-        rule = self._rule(self.group or values.shape[1], hints)
-        # Measured importance rests on a few columns, and each further candidate is a new chance to hit those exactly.
+    def search_and_round(self, source: Compact, hints: Hints) -> tuple[Bytes, Scales, NDArray[Any]]:
+        """Codes, scales, and their LOSS."""
         measured = hints.importance is not None and not hints.guessed
-        count = math.ceil(self.search.candidates * _CANDIDATES[hints.effort] * (2 if measured else 1))
-        targets = _targets(self.search, count, rule.lowest, rule.highest, self.offset != NO_OFFSET)
-        found, units = kernels.search.search(values, hints.importance, rule, targets, self.table)
-        return Scales(found[0], None if self.offset == NO_OFFSET else found[1], units if rule.groups > 1 else None)
+        quantize = _quantizing(self, self.group or source.shape[1], hints.effort, measured)
+        codes, found, units, loss = quantize(source, hints.importance)
+        offsets = None if self.offset == NO_OFFSET else found[1]
+        return codes, Scales(found[0], offsets, units if isinstance(self.storage, TwoLevelScale) else None), loss
+
+    def choose(self, values: Floats, hints: Hints) -> Scales:
+        return self.search_and_round(Compact.of(values), hints)[1]
 
     def round(self, values: Floats, scales: Scales, zeros: Floats | None = None, ties_away: bool = False) -> Bytes:
         """The nearest codes. `zeros` gives each group's code for level 0, where that varies."""
-        zero = self._zero if zeros is None else zeros
-        limits = self.lowest - min(self.levels), len(self.levels) - 1
-        return kernels.rounding.to_codes(values, scales.scale, scales.offset, zero, limits, self.table, ties_away)
+        import numpy as np
+
+        ladder, codes = self.ladder, np.empty(values.shape, np.uint8)
+        groups = scales.scale, _offsets(scales), ladder.zeros if zeros is None else zeros
+        kernels.rounding.round_to_codes(values.ravel(), *groups, ladder.limits, ladder.table, ties_away, codes.ravel())
+        return codes
+
+    def compact(self, codes: Bytes, scales: Scales) -> Compact:
+        groups = scales.scale.ravel(), _offsets(scales), self.ladder.zeros[0], self.ladder.levels
+        return Compact(CODES, len(codes), codes.ravel(), *groups)
 
     def expand(self, codes: Bytes, scales: Scales) -> Floats:
-        return kernels.rounding.to_values(codes, scales.scale, scales.offset, self._zero[0], self._levels)
-
-    def loss(self, values: Floats, codes: Bytes, scales: Scales) -> NDArray[Any]:
-        return kernels.rounding.to_loss(values, codes, scales.scale, scales.offset, self._zero[0], self._levels)
+        return self.compact(codes, scales).floats()
 
     @cached_property
     def lowest(self) -> float:
@@ -103,25 +113,20 @@ class Quantizer:
         return min(self.levels) if self.signed else max(min(self.levels), -max(self.levels))
 
     @cached_property
-    def _zero(self) -> Floats:
+    def ladder(self) -> Ladder:
         import numpy as np
 
-        return np.array([-min(self.levels)], np.float32)
+        listed = np.resize(np.array(self.levels, np.float32), 0 if isinstance(self.levels, range) else 16)
+        levels, codes = np.unique(listed, return_index=True)
+        table = np.array([levels, (levels + np.roll(levels, 1)) / 2, codes], np.float32)
+        limits = np.float32(self.lowest - min(self.levels)), np.float32(len(self.levels) - 1)
+        return kernels.rounding.Ladder(np.array([-min(self.levels)], np.float32), limits, listed, table)
 
-    @cached_property
-    def _levels(self) -> Floats:
-        import numpy as np
-
-        return np.resize(np.array(self.levels, np.float32), 0 if isinstance(self.levels, range) else 16)
-
-    @cached_property
+    @property
     def table(self) -> Floats:
-        import numpy as np
+        return self.ladder.table
 
-        levels, codes = np.unique(self._levels, return_index=True)
-        return np.array([levels, (levels + np.roll(levels, 1)) / 2, codes], np.float32)
-
-    def _rule(self, group: int, hints: Hints) -> Rule:
+    def rule(self, group: int, effort: Effort) -> Rule:
         storage = self.storage
         two_level = storage if isinstance(storage, TwoLevelScale) else TwoLevelScale(1, 1, 1)
         floats = storage if isinstance(storage, FloatScale) else FloatScale(neighbours=2)
@@ -139,13 +144,25 @@ class Quantizer:
             smallest=floats.smallest,
             largest=floats.largest,
             refit=two_level.groups > 1 or not floats.neighbours,
-            refinements=_REFINEMENTS[hints.effort],
+            refinements=_REFINEMENTS[effort],
             neighbours=floats.neighbours,
-            unit_trials=4 if hints.effort is Effort.MAX and two_level.groups > 1 else 1,
+            unit_trials=4 if effort is Effort.MAX and two_level.groups > 1 else 1,
         )
 
 
-@cache
+def _offsets(scales: Scales) -> Floats:
+    return kernels.rounding.UNUSED if scales.offset is None else scales.offset
+
+
+@lru_cache(256)
+def _quantizing(quantizer: Quantizer, group: int, effort: Effort, measured: bool) -> Quantize:
+    # Measured importance rests on a few columns, and each further candidate is a new chance to hit those exactly.
+    count = math.ceil(quantizer.search.candidates * _CANDIDATES[effort] * (2 if measured else 1))
+    rule = quantizer.rule(group, effort)
+    targets = _targets(quantizer.search, count, rule.lowest, rule.highest, rule.offset != NO_OFFSET)
+    return kernels.strips.quantizing(rule, targets, quantizer.ladder)
+
+
 def _targets(search: Search, count: int, lowest: float, highest: float, with_offset: bool) -> Floats:
     """For each candidate, the levels where the range's low and high end land. The first is the plain one."""
     import numpy as np

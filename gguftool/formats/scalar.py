@@ -5,8 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
-from gguftool.core import DATA, Bytes, Codec, Floats, Hints, Parts
+from gguftool.core import DATA, LOSS, Bytes, Codec, Floats, Hints, Parts
+from gguftool.formats import kernels
 from gguftool.formats.blocks import BlockCodec, Layout
+from gguftool.formats.compact import Compact, CompactCodec
 from gguftool.formats.packing import Packing, Slot, plane
 from gguftool.formats.quantizer import Quantizer, Scales
 
@@ -14,7 +16,7 @@ if TYPE_CHECKING:
     from numpy.typing import NDArray
 
 
-class ScalarCodec(Codec):
+class ScalarCodec(CompactCodec):
     """Encoding is three steps: choose scales, round, pack. Codes are uint8, (rows, columns)."""
 
     quantizer: Quantizer
@@ -25,19 +27,23 @@ class ScalarCodec(Codec):
     def unpack(self, parts: Parts) -> tuple[Bytes, Scales]:
         raise NotImplementedError
 
-    def quantize(self, values: Floats, hints: Hints) -> tuple[Bytes, Scales]:
-        scales = self.quantizer.choose(values, hints)
-        return self.quantizer.round(values, scales), scales
+    def searches(self, hints: Hints) -> bool:
+        """Whether to search for scales, rather than use `round_plainly`."""
+        return True
 
-    def encode(self, values: Floats, hints: Hints) -> Parts:
-        return self.pack(*self.quantize(values, hints))
+    def round_plainly(self, values: Floats) -> tuple[Bytes, Scales]:
+        """The rounding of the program that defines the format."""
+        raise NotImplementedError
 
-    def decode(self, parts: Parts) -> Floats:
-        return self.quantizer.expand(*self.unpack(parts))
+    def compact(self, parts: Parts) -> Compact:
+        return self.quantizer.compact(*self.unpack(parts))
 
-    def loss(self, values: Floats, parts: Parts) -> NDArray[Any]:
-        """The LOSS of the encoded rows, without a decoded copy of them."""
-        return self.quantizer.loss(values, *self.unpack(parts))
+    def encode_compact(self, source: Compact, hints: Hints) -> Parts:
+        if self.searches(hints):
+            codes, scales, loss = self.quantizer.search_and_round(source, hints)
+            return {**self.pack(codes, scales), LOSS: loss}
+        parts = self.pack(*self.round_plainly(source.floats()))
+        return {**parts, LOSS: kernels.strips.loss(source, self.compact(parts))}
 
 
 class ScalarBlocks(ScalarCodec, BlockCodec):
@@ -92,10 +98,11 @@ class ScalarBlocks(ScalarCodec, BlockCodec):
     def pack(self, codes: Bytes, scales: Scales) -> Parts:
         import numpy as np
 
-        records = np.empty(codes.size // self.block, self.layout.dtype)
+        parts: Parts = {DATA: np.empty((len(codes), self.nbytes(codes.shape[1:])), np.uint8)}
+        records = self.records(parts)
         self.write_scales(records, scales)
         self.write_codes(records, codes)
-        return self.parts(records, len(codes))
+        return parts
 
     def unpack(self, parts: Parts) -> tuple[Bytes, Scales]:
         records = self.records(parts)

@@ -16,7 +16,9 @@ import numpy as np
 
 from gguftool import views
 from gguftool.core import Floats, Model, Step, Tensor
+from gguftool.formats import kernels
 from gguftool.policies.tensors import OUTPUT
+from gguftool.recode import compact_rows
 from gguftool.run import Remembering
 
 _EMBEDDING = "token_embd.weight"
@@ -27,7 +29,6 @@ _WEIGHTS_AT_ONCE = 1 << 18
 # At 0.88 every type's unweighted squared error stays below ggml's; 0.8 would gain 2% more and lose that margin.
 _LEAST_COSINE = 0.88
 _FLOORS = np.sqrt(np.ldexp(1.0, np.arange(-8, 48)))
-_GROUP = 32
 
 
 def with_guessed_importance(model: Model, steps: Mapping[str, Step]) -> dict[str, Step]:
@@ -39,25 +40,28 @@ def with_guessed_importance(model: Model, steps: Mapping[str, Step]) -> dict[str
         spread = np.linspace(0, embedding.rows - 1, min(embedding.rows, 4 * _SAMPLE_ROWS)).astype(int)
         return _column_energy(views.take(embedding, spread), 0, len(spread))
 
-    def guess(name: str, matrix: int) -> Floats:
-        tensor, norm = model.tensors[name], _norm_before(model, name)
+    @Remembering
+    def loudness(norm: str) -> Floats:
+        stream = np.float32(1) if norm == "output_norm" else stream_energy()
+        return _squares(model, f"{norm}.weight") * stream + _squares(model, f"{norm}.bias")
+
+    def guess(tensor: Tensor, norm: str | None, matrix: int) -> Floats:
         with np.errstate(all="ignore"):
             if norm == "output_norm":
-                return _flattened(_squares(model, f"{norm}.weight") + _squares(model, f"{norm}.bias"))
+                return _flattened(loudness(norm).copy())
             height = tensor.shape[-2]
             own = _column_energy(tensor, matrix * height, matrix * height + min(height, _SAMPLE_ROWS))
-            loudness = np.ones_like(own)
-            if norm:
-                loudness = _squares(model, f"{norm}.weight") * stream_energy() + _squares(model, f"{norm}.bias")
-            return _flattened(loudness / own.clip(min=np.float32(1 / 16)))
+            return _flattened((loudness(norm) if norm else np.float32(1)) / np.maximum(own, np.float32(1 / 16)))
 
     guessed = dict(steps)
     for name, step in steps.items():
         tensor = model.tensors[name]
-        # A lookup table's columns meet no activations; under one bit's single scale, even weights are the optimum.
-        multiplies = len(tensor.shape) > 1 and ("embd" not in name or _norm_before(model, name))
-        if step.importance is None and step.codec.kind == "quantized" and step.codec.name != "q1_0" and multiplies:
-            guessed[name] = replace(step, importance=partial(guess, name), guessed=True)
+        # Under one bit's single scale, even weights are the optimum.
+        if step.importance or step.codec.kind != "quantized" or step.codec.name == "q1_0" or len(tensor.shape) < 2:
+            continue
+        # A lookup table's columns meet no activations.
+        if (norm := _norm_before(model, name)) or "embd" not in name:
+            guessed[name] = replace(step, importance=partial(guess, tensor, norm), guessed=True)
     return guessed
 
 
@@ -86,18 +90,16 @@ def _column_energy(tensor: Tensor, lo: int, hi: int) -> Floats:
     """Each column's mean square over some rows, relative to the mean of all."""
     energy, step = np.zeros(tensor.width, np.float32), max(1, _WEIGHTS_AT_ONCE // tensor.width)
     for top in range(lo, hi, step):
-        energy += np.square(tensor.values(top, min(top + step, hi))).sum(axis=0)
-    energy /= energy.mean()
+        energy += kernels.columns.squares(compact_rows(tensor, top, min(top + step, hi)))
+    energy /= np.add.reduce(energy) / len(energy)
     return energy
 
 
 def _flattened(raw: Floats) -> Floats:
-    """Add the least floor that makes the guess even enough. A guess that is not finite gives even weights."""
-    middle = np.sort(raw)[len(raw) // 2]
-    if not (np.isfinite(raw).all() and middle > 0):
+    """Add the least floor that makes the guess even enough, in place. A guess that is not finite gives even weights."""
+    ascending = np.sort(raw)
+    if not ascending[-1] < np.inf or not (middle := ascending[len(raw) // 2]) > 0:
         return np.ones_like(raw)
-    groups = (raw / np.float64(middle)).reshape(-1, _GROUP)
-    means = groups.mean(axis=1) + _FLOORS[:, None]
-    cosines = (means / np.sqrt(means * means + groups.var(axis=1))).mean(axis=1)
-    floor = _FLOORS[min(int(np.searchsorted(cosines, _LEAST_COSINE)), len(_FLOORS) - 1)]
-    return np.asarray(groups + floor, np.float32).reshape(-1)
+    moments = np.empty(2 * len(raw) // kernels.columns.GROUP)
+    kernels.columns.raise_floor(raw, middle, _FLOORS, _LEAST_COSINE, moments)
+    return raw

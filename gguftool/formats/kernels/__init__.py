@@ -7,11 +7,13 @@ if TYPE_CHECKING:
     from gguftool.formats.kernels import bits as bits
     from gguftool.formats.kernels import codeword_search as codeword_search
     from gguftool.formats.kernels import codewords as codewords
+    from gguftool.formats.kernels import columns as columns
     from gguftool.formats.kernels import feedback as feedback
     from gguftool.formats.kernels import floats as floats
     from gguftool.formats.kernels import measure as measure
     from gguftool.formats.kernels import rounding as rounding
     from gguftool.formats.kernels import search as search
+    from gguftool.formats.kernels import strips as strips
     from gguftool.formats.kernels import tallies as tallies
     from gguftool.formats.kernels import trits as trits
 else:

@@ -8,34 +8,40 @@ from itertools import groupby
 from typing import Any, TypeAlias
 
 from llvmlite import ir
+from numpy.typing import NDArray
 
-from gguftool.core import Bytes
 from gguftool.formats.kernels.jit import kernel, primitive
 from gguftool.formats.kernels.lanes import NOTHING, shuffle, vector_at
 
 Move: TypeAlias = tuple[int, int, int, int, int]
 """Source byte, its lowest bit, target byte, its lowest bit, number of bits."""
 
+Mover: TypeAlias = Callable[[NDArray[Any], NDArray[Any]], None]
+"""Takes a source and a target, both contiguous, of any type."""
+
+_BYTE = ir.IntType(8)
 _PIECE_BYTES = 32
 
 
 @cache
-def mover(
-    moves: tuple[Move, ...], source_bytes: int, target_bytes: int, flip_source: int, flip_target: int
-) -> Callable[[Bytes, Bytes], None]:
+def mover(moves: tuple[Move, ...], source_bytes: int, target_bytes: int, flip_source: int, flip_target: int) -> Mover:
     """A kernel that makes the moves for each pair of records. It overwrites every target byte that a move names."""
 
     @primitive(NOTHING)
     def move_record(builder: Any, source: Any, target: Any, record: Any) -> None:
-        source = builder.gep(source, [builder.mul(record, record.type(source_bytes))])
-        target = builder.gep(target, [builder.mul(record, record.type(target_bytes))])
-        results = [(piece, _gather(builder, source, piece, moves, flip_source)) for piece in _pieces(moves)]
+        source, target = (
+            builder.gep(builder.bitcast(array, _BYTE.as_pointer()), [builder.mul(record, record.type(size))])
+            for array, size in ((source, source_bytes), (target, target_bytes))
+        )
+        results = [
+            (piece, _gather(builder, source, piece, moves, source_bytes, flip_source)) for piece in _pieces(moves)
+        ]
         for piece, result in results:
             pointer = vector_at(builder, target, record.type(piece.start), result.type)
             builder.store(builder.xor(result, _bytes([flip_target] * len(piece))), pointer, align=1)
 
-    def move_all(source: Bytes, target: Bytes) -> None:
-        for record in range(len(source) // source_bytes):
+    def move_all(source: NDArray[Any], target: NDArray[Any]) -> None:
+        for record in range(source.nbytes // source_bytes):
             move_record(source, target, record)
 
     # The cache file is named after the function.
@@ -45,19 +51,23 @@ def mover(
 
 
 def _bytes(values: list[int]) -> Any:
-    return ir.Constant(ir.VectorType(ir.IntType(8), len(values)), values)
+    return ir.Constant(ir.VectorType(_BYTE, len(values)), values)
 
 
 def _pieces(moves: tuple[Move, ...]) -> Iterator[range]:
-    """The target bytes, as runs that fit a vector."""
+    """The target bytes, as runs that are whole vectors: LLVM would handle any other length a byte at a time."""
     targets = sorted({target for _, _, target, _, _ in moves})
     for _, run in groupby(enumerate(targets), key=lambda pair: pair[1] - pair[0]):
-        first, *rest = (target for _, target in run)
-        end = first + len(rest) + 1
-        yield from (range(start, min(start + _PIECE_BYTES, end)) for start in range(first, end, _PIECE_BYTES))
+        start, *rest = (target for _, target in run)
+        end = start + len(rest) + 1
+        while start < end:
+            # The odd lengths go first, as ggml's short fields do.
+            length = min(_PIECE_BYTES, (end - start) & (start - end))
+            yield range(start, start + length)
+            start += length
 
 
-def _gather(builder: Any, source: Any, piece: range, moves: tuple[Move, ...], flip: int) -> Any:
+def _gather(builder: Any, source: Any, piece: range, moves: tuple[Move, ...], size: int, flip: int) -> Any:
     """Emit one piece of the target: the OR of a term for each set of moves that shift alike."""
     terms: dict[tuple[int, int, int], dict[int, int]] = defaultdict(dict)
     for origin, source_bit, target, target_bit, bits in moves:
@@ -66,7 +76,8 @@ def _gather(builder: Any, source: Any, piece: range, moves: tuple[Move, ...], fl
     result = _bytes([0] * len(piece))
     for (source_bit, target_bit, bits), origins in terms.items():
         first, last = min(origins.values()), max(origins.values())
-        window = _bytes([flip] * (last - first + 1))
+        length = min(size, 1 << (last - first).bit_length())
+        first, window = min(first, size - length), _bytes([flip] * length)
         loaded = builder.load(vector_at(builder, source, ir.IntType(64)(first), window.type), align=1)
         term = shuffle(builder, builder.xor(loaded, window), [origins.get(target, first) - first for target in piece])
         shift = builder.shl if target_bit > source_bit else builder.lshr

@@ -10,6 +10,9 @@ from llvmlite import binding as llvm
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
+from numba.core.codegen import JITCodeLibrary
+from numba.core.compiler import Flags, compile_extra
+from numba.core.compiler_lock import global_compiler_lock
 from numba.core.registry import cpu_target
 from numba.core.typing.templates import AbstractTemplate, infer_global, signature
 from numba.extending import lower_builtin, models, register_model
@@ -17,15 +20,7 @@ from numba.extending import lower_builtin, models, register_model
 from gguftool.formats.kernels import lanes
 from gguftool.formats.kernels.jit import ENTRY, Emit, Kind, target_machine
 
-# No fast-math: every operation is IEEE's, in the order written, so that each CPU gives the same bytes.
-_OPTIONS = {
-    "error_model": "numpy",
-    "forceinline": True,
-    "no_cpython_wrapper": True,
-    "no_cfunc_wrapper": True,
-    "_nrt": False,
-}
-
+_SCALARS = {lanes.NOTHING: types.none, lanes.FLOAT: types.float32, lanes.U16: types.uint16, lanes.I32: types.uint32}
 _ADDRESS, _SIZES = ir.IntType(8).as_pointer(), ir.IntType(64).as_pointer()
 # What follows the object header in a NumPy array: data, dimensions, shape, strides. It is part of NumPy's stable ABI.
 _ARRAY_FIELDS = ir.LiteralStructType([_ADDRESS, ir.IntType(32), _SIZES, _SIZES])
@@ -43,69 +38,115 @@ class _VectorModel(models.PrimitiveModel):  # type: ignore[misc]
         super().__init__(manager, numba_type, numba_type.vector)
 
 
-def _declare(function: Any, result: Any, emit: Emit, accepts: Sequence[tuple[Any, ...]] = ()) -> Any:
-    """Teach Numba a function. `emit` gets the IR builder and each argument: a value, or an array's pointer."""
-    returned = {lanes.NOTHING: types.none, lanes.FLOAT: types.float32}.get(result) or _Vector(result)
+def _declare(
+    function: object, typer: Callable[..., Any], lower: Callable[..., Any], accepts: Sequence[tuple[Any, ...]] = ()
+) -> Any:
+    """Teach Numba a function. `typer` gives its result's type from its arguments', or None if it has none."""
 
     class Template(AbstractTemplate):  # type: ignore[misc]
         key = function
 
         def generic(self, arguments: tuple[Any, ...], _: Any) -> Any:
-            ours = not accepts or any(isinstance(argument, _Vector) for argument in arguments)
-            return signature(returned, *map(types.unliteral, arguments)) if ours else None
-
-    def lower(context: Any, builder: Any, call: Any, arguments: Sequence[Any]) -> Any:
-        values = [
-            context.make_array(kind)(context, builder, value).data if isinstance(kind, types.Array) else value
-            for kind, value in zip(call.args, arguments, strict=True)
-        ]
-        emitted = emit(builder, *values)
-        return context.get_dummy_value() if returned == types.none else emitted
+            arguments = tuple(map(types.unliteral, arguments))
+            return (result := typer(arguments)) and signature(result, *arguments)
 
     for argument_types in accepts or [(types.VarArg(types.Any),)]:
         lower_builtin(function, *argument_types)(lower)
     return Template
 
 
-def _declare_operators() -> None:
-    pairs = [(_Vector, _Vector), (_Vector, types.Number), (types.Number, _Vector)]
-    for table, accepts in ((lanes.UNARY, [(_Vector,)]), (lanes.BINARY, pairs)):
-        for operator, (result, emit) in table.items():
-            infer_global(operator)(_declare(operator, result, lanes.on_vectors(emit), accepts))
+def _emitting(emit: Emit) -> Callable[..., Any]:
+    """`emit` gets the IR builder and each argument: a value, or an array's pointer."""
+
+    def lower(context: Any, builder: Any, call: Any, arguments: Sequence[Any]) -> Any:
+        values = [
+            context.make_array(kind)(context, builder, value).data if isinstance(kind, types.Array) else value
+            for kind, value in zip(call.args, arguments, strict=True)
+        ]
+        return emit(builder, *values) or context.get_dummy_value()
+
+    return lower
 
 
-_declare_operators()
+def _declare_operator(operator: object, result: Any, emit: Emit, accepts: Sequence[tuple[Any, ...]]) -> None:
+    def typer(arguments: tuple[Any, ...]) -> Any:
+        return _Vector(result) if any(isinstance(argument, _Vector) for argument in arguments) else None
+
+    infer_global(operator)(_declare(operator, typer, _emitting(lanes.on_vectors(emit)), accepts))
+
+
+for _operator, _how in lanes.UNARY.items():
+    _declare_operator(_operator, *_how, [(_Vector,)])
+for _operator, _how in lanes.BINARY.items():
+    _declare_operator(_operator, *_how, [(_Vector, _Vector), (_Vector, types.Number), (types.Number, _Vector)])
 
 
 def primitive_type(primitive: object, result: Any, emit: Emit) -> Any:
-    template = _declare(primitive, result, emit)
+    returned = _SCALARS.get(result) or _Vector(result)
+    return _function_type(_declare(primitive, lambda _: returned, _emitting(emit)))
+
+
+def helper_type(helper: object, function: Callable[..., Any]) -> Any:
+    def lower(context: Any, builder: Any, call: Any, arguments: Sequence[Any]) -> Any:
+        callee = _lowered(function, call.args)
+        context.add_linking_libs([callee.library])
+        return context.call_internal(builder, callee.fndesc, callee.signature, arguments)
+
+    return _function_type(_declare(helper, lambda types: _lowered(function, types).signature.return_type, lower))
+
+
+def _function_type(template: Any) -> Any:
     cpu_target.target_context.refresh()
     return types.Function(template)
 
 
+class _Unfinished(JITCodeLibrary):  # type: ignore[misc]
+    """Numba would optimize and assemble each helper, and then again within each caller. Once for a kernel will do."""
+
+    def _optimize_final_module(self) -> None:
+        pass
+
+    def _finalize_final_module(self) -> None:
+        self._finalized = True
+
+
 @cache
-def _dispatcher(function: Callable[..., Any]) -> Any:
-    return numba.njit(**_OPTIONS)(function)
-
-
-def function_type(function: Callable[..., Any]) -> Any:
-    return numba.typeof(_dispatcher(function))
+def _lowered(function: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
+    # No fast-math: every operation is IEEE's, in the order written, so that each CPU gives the same bytes.
+    flags = Flags()
+    flags.error_model, flags.nrt, flags.forceinline = "numpy", False, True
+    flags.no_compile = flags.no_cpython_wrapper = flags.no_cfunc_wrapper = True
+    typing, target = cpu_target.typing_context, cpu_target.target_context
+    library = _Unfinished(target.codegen(), function.__name__)
+    lowered = compile_extra(typing, target, function, arguments, None, flags, {}, library)
+    library.finalize()
+    return lowered
 
 
 def object_code(function: Callable[..., Any], kinds: Kind) -> bytes:
-    dispatcher, arguments = _dispatcher(function), tuple(map(_numba_type, kinds))
-    dispatcher.compile(arguments)
-    module = llvm.parse_assembly(dispatcher.inspect_llvm(arguments))
-    module.link_in(llvm.parse_assembly(str(_entry_module(dispatcher.overloads[arguments]))))
-    _, cpu, features = cpu_target.target_context.codegen().magic_tuple()
-    return bytes(target_machine(cpu, features).emit_object(module))
+    with global_compiler_lock:
+        lowered = _lowered(function, tuple(map(_numba_type, kinds)))
+        module = llvm.parse_assembly(str(_entry_module(lowered)))
+        module.link_in(llvm.parse_assembly(lowered.library.get_llvm_str()))
+        _, cpu, features = lowered.target_context.codegen().magic_tuple()
+    for defined in module.functions:
+        if not defined.is_declaration and defined.name != ENTRY:
+            defined.linkage = "internal"
+    machine, tuning = target_machine(cpu, features), llvm.create_pipeline_tuning_options(speed_level=2)
+    passes = llvm.create_pass_builder(machine, tuning)
+    passes.getModulePassManager().run(module, passes)
+    # A warm run has the C library, but not what Numba itself has in C.
+    missing = [called.name for called in module.functions if called.name.startswith(("numba_", "NRT_", "Py"))]
+    assert not missing, f"{function.__name__} calls {missing}"
+    return bytes(machine.emit_object(module))
 
 
 def _numba_type(kind: Kind) -> Any:
     if isinstance(kind[0], type):
         return types.BaseTuple.from_types([_numba_type(item) for item in kind[1:]], kind[0])
     dtype, dimensions, contiguous = kind
-    element = numba.from_dtype(dtype)
+    # A record is just so many bytes: Numba has no f16 for its fields.
+    element = types.CharSeq(dtype.itemsize) if dtype.names else numba.from_dtype(dtype)
     return types.Array(element, dimensions, "C" if contiguous else "A") if dimensions else element
 
 
@@ -138,5 +179,7 @@ def _unboxed(context: Any, builder: Any, numba_type: Any, arrays: Iterator[Any])
         for sizes in (shape, strides)
     )
     array = context.make_array(numba_type)(context, builder)
-    context.populate_array(array, data=data, shape=shape, strides=strides, itemsize=element.bitwidth // 8, meminfo=None)
+    context.populate_array(
+        array, data=data, shape=shape, strides=strides, itemsize=context.get_abi_sizeof(data.type.pointee), meminfo=None
+    )
     return array._getvalue()

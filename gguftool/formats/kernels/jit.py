@@ -75,11 +75,11 @@ class _Helper:
     def __init__(self, function: Callable[..., Any]) -> None:
         self.function = function
 
-    @property
+    @cached_property
     def _numba_type_(self) -> Any:
         from gguftool.formats.kernels import compiler
 
-        return compiler.function_type(self.function)
+        return compiler.helper_type(self, self.function)
 
 
 class _Kernel(_Helper):

@@ -19,7 +19,7 @@ LANES = 16
 Lanes: TypeAlias = Any
 Mask: TypeAlias = Any
 
-NOTHING, I32, FLOAT = ir.VoidType(), ir.IntType(32), ir.FloatType()
+NOTHING, U16, I32, FLOAT = ir.VoidType(), ir.IntType(16), ir.IntType(32), ir.FloatType()
 FLOATS, _INTS, _BYTES, _MASK = (ir.VectorType(kind, LANES) for kind in (FLOAT, I32, ir.IntType(8), ir.IntType(1)))
 
 
@@ -187,10 +187,13 @@ def total(builder: Any, value: Any) -> Any:
 
 
 @primitive(NOTHING)
-def transpose_tile(builder: Any, source: Any, starts: Any, column: Any, tile: Any, at: Any) -> None:
-    """Store 16 vectors at `tile[at:]`: lane l of the i-th is `source[starts[l] + column + i]`."""
-    firsts = [builder.add(builder.load(builder.gep(starts, [I32(row)])), column) for row in range(LANES)]
-    rows = [load(builder, source, first) for first in firsts]
+def transpose_tile(builder: Any, source: Any, start: Any, step: Any, end: Any, column: Any, tile: Any, at: Any) -> None:
+    """Store 16 vectors at `tile[at:]`: lane l of the i-th is `source[(start + l · step) % end + column + i]`."""
+    rows = []
+    for _ in range(LANES):
+        rows.append(load(builder, source, builder.add(start, column)))
+        start = builder.add(start, step)
+        start = builder.select(builder.icmp_signed("<", start, end), start, start.type(0))
     # Swap the off-diagonal squares of side 8, then 4, 2 and 1.
     for side in (8, 4, 2, 1):
         upper = [i + LANES - side if i & side else i for i in range(LANES)]

@@ -7,21 +7,24 @@ from gguftool.core import Floats
 from gguftool.formats.kernels.jit import kernel
 from gguftool.formats.kernels.lanes import LANES, fma, load, splat, total
 
+Doubles = NDArray[np.float64]
+
 
 def peak(values: Floats) -> float:
     """The largest magnitude; NaN if there is one."""
     return float(np.maximum(values.max(initial=0), -values.min(initial=0)))
 
 
-def loss(original: Floats, decoded: Floats) -> NDArray[np.float64]:
+def loss(original: Floats, decoded: Floats) -> Doubles:
     """For each row: the squared error, and the original's squared norm. Not finite if a float32 sum overflows."""
     sums = np.empty((len(original), 2))
-    _sum_rows(original.reshape(-1), decoded.reshape(-1), original.shape[1], sums)
+    sum_rows(original.reshape(-1), decoded.reshape(-1), sums)
     return sums
 
 
 @kernel
-def _sum_rows(original: Floats, decoded: Floats, width: int, sums: NDArray[np.float64]) -> None:
+def sum_rows(original: Floats, decoded: Floats, sums: Doubles) -> None:
+    width = len(original) // max(1, len(sums))
     for row in range(len(sums)):
         start, end = row * width, (row + 1) * width
         errors = norms = splat(0)

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 import numpy as np
-from numpy import float32, uint64
-from numpy.typing import NDArray
+from numpy import float32
 
 from gguftool.core import Bytes, Floats
 from gguftool.formats.kernels.jit import helper, kernel
@@ -21,53 +22,23 @@ from gguftool.formats.kernels.lanes import (
     splat,
     store,
     store_bytes,
-    total,
     where,
 )
 
 # Rows of a value table: its distinct levels in ascending order, the midpoint below each, and their codes.
 LEVELS, MIDPOINTS, CODES = range(3)
-Doubles = NDArray[np.float64]
 UNUSED = np.empty(0, float32)
 
 
-def to_codes(
-    values: Floats,
-    scales: Floats,
-    offsets: Floats | None,
-    zeros: Floats,
-    limits: tuple[float, float],
-    table: Floats,
-    ties_away: bool,
-) -> Bytes:
-    codes = np.empty(values.shape, np.uint8)
-    given = UNUSED if offsets is None else offsets
-    round_to_codes(
-        values.reshape(-1),
-        scales,
-        given,
-        zeros,
-        (float32(limits[0]), float32(limits[1])),
-        table,
-        ties_away,
-        codes.reshape(-1),
-    )
-    return codes
+class Ladder(NamedTuple):
+    """A format's levels, as the kernels take them. Evenly spaced ones have no `levels` and no `table`."""
 
-
-def to_values(codes: Bytes, scales: Floats, offsets: Floats | None, zero: float32, levels: Floats) -> Floats:
-    values = np.empty(codes.shape, float32)
-    expand_codes(codes.reshape(-1), scales, UNUSED if offsets is None else offsets, zero, levels, values.reshape(-1))
-    return values
-
-
-def to_loss(
-    values: Floats, codes: Bytes, scales: Floats, offsets: Floats | None, zero: float32, levels: Floats
-) -> Doubles:
-    sums = np.empty((len(values), 2))
-    given = UNUSED if offsets is None else offsets
-    sum_errors(values.reshape(-1), codes.reshape(-1), scales, given, zero, levels, sums)
-    return sums
+    zeros: Floats
+    """One number: the code of level 0."""
+    limits: tuple[float32, float32]
+    """The lowest and highest codes in use."""
+    levels: Floats
+    table: Floats
 
 
 @helper
@@ -113,36 +84,16 @@ def round_to_codes(
 
 
 @helper
-def decoded(codes: Bytes, at: int, group: int, scales: Floats, offsets: Floats, zero: float32, levels: Floats) -> Lanes:
-    """x = scale · level + offset, where the level is `levels[code]`, or else code - zero."""
-    level = look_up(levels, codes, at) if len(levels) else load_bytes(codes, at) - zero
-    # Adding -0 changes nothing, not even the sign of a zero.
-    return fma(level, scales[uint64(group)], offsets[uint64(group)] if len(offsets) else float32(-0.0))
-
-
-@kernel
 def expand_codes(codes: Bytes, scales: Floats, offsets: Floats, zero: float32, levels: Floats, values: Floats) -> None:
-    length = len(values) // len(scales)
+    """x = scale · level + offset, where the level is `levels[code]`, or else code - zero."""
+    length = len(values) // max(1, len(scales))
     for group in range(len(scales)):
+        # Adding -0 changes nothing, not even the sign of a zero.
+        scale, offset = scales[group], offsets[group] if len(offsets) else float32(-0.0)
         for step in range(length // LANES):
             at = group * length + step * LANES
-            store(values, at, decoded(codes, at, group, scales, offsets, zero, levels))
-
-
-@kernel
-def sum_errors(
-    values: Floats, codes: Bytes, scales: Floats, offsets: Floats, zero: float32, levels: Floats, sums: Doubles
-) -> None:
-    length, per_row = len(values) // len(scales), len(scales) // len(sums)
-    for row in range(len(sums)):
-        errors = norms = splat(0)
-        for group in range(row * per_row, (row + 1) * per_row):
-            for step in range(length // LANES):
-                at = group * length + step * LANES
-                x = load(values, at)
-                difference = x - decoded(codes, at, group, scales, offsets, zero, levels)
-                errors, norms = fma(difference, difference, errors), fma(x, x, norms)
-        sums[row, 0], sums[row, 1] = total(errors), total(norms)
+            level = look_up(levels, codes, at) if len(levels) else load_bytes(codes, at) - zero
+            store(values, at, fma(level, scale, offset))
 
 
 def to_multiples(scales: Floats, offsets: Floats | None, units: Floats, least: int) -> Bytes:

@@ -11,7 +11,6 @@ Sixteen blocks are transposed into a tile, one to a lane, and the code below rea
 from __future__ import annotations
 
 import numpy as np
-from numpy.typing import NDArray
 
 from gguftool.core import Floats
 from gguftool.formats.kernels.jit import helper, kernel
@@ -36,45 +35,32 @@ from gguftool.formats.kernels.lanes import (
 from gguftool.formats.kernels.rounding import LEVELS, nearest_entry
 from gguftool.formats.rule import FREE_OFFSET, NEGATIVE_OFFSET, NO_OFFSET, ZERO_POINT, Rule
 
-Starts = NDArray[np.int64]
-
-
-def search(
-    values: Floats, importance: Floats | None, rule: Rule, targets: Floats, table: Floats
-) -> tuple[Floats, Floats]:
-    """(2, groups) of scales and offsets, and (2, blocks) of their units."""
-    length = rule.group * rule.groups
-    found = np.empty((2, values.size // length, rule.groups), np.float32)
-    units = np.empty(found.shape[:2], np.float32)
-    starts, scratch = _workspace(2 * length + 6 * rule.groups)
-    weights = np.ones(length, np.float32) if importance is None else importance
-    search_blocks(values.reshape(-1), weights, rule, targets, table, starts, scratch, found, units)
-    return found.reshape(2, -1), units
-
 
 def ranges(values: Floats, group: int) -> Floats:
     """(3, groups): the least value, the greatest, and the first of the largest magnitude."""
     groups = values.size // group
     found = np.empty((3, groups + -groups % LANES), np.float32)
-    survey_groups(values.reshape(-1), group, *_workspace(group), found.reshape(-1))
+    survey_groups(values.reshape(-1), group, np.empty(scratch_floats(group), np.float32), found.reshape(-1))
     return found[:, :groups]
 
 
-def _workspace(vectors: int) -> tuple[Starts, Floats]:
-    """The scratch starts on a cache line, so that no vector straddles two."""
-    floats = np.empty((vectors + 1) * LANES, np.float32)
-    return np.empty(LANES, np.int64), floats[-floats.ctypes.data % 64 // 4 :]
+def scratch_floats(vectors: int) -> int:
+    """Room for them, and for any `misalignment`."""
+    return (vectors + 1) * LANES
 
 
 @helper
-def load_tile(source: Floats, first: int, length: int, starts: Starts, tile: Floats) -> None:
+def misalignment(scratch: Floats) -> int:
+    """How many floats come before its first cache line. From there on, no vector straddles two."""
+    return -np.int64(scratch.ctypes.data) % 64 // 4
+
+
+@helper
+def load_tile(source: Floats, first: int, length: int, tile: Floats) -> None:
     """Transpose 16 blocks of `length`, from the `first` on, going round to the start of the source at its end."""
-    at = first * length % len(source)
-    for index in range(LANES):
-        starts[index] = at
-        at = at + length if at + length < len(source) else 0
+    start = first * length % len(source)
     for column in range(0, length, LANES):
-        transpose_tile(source, starts, column, tile, column * LANES)
+        transpose_tile(source, start, length, len(source), column, tile, column * LANES)
 
 
 @helper
@@ -90,11 +76,11 @@ def survey(x: Floats, start: int, end: int) -> tuple[Lanes, Lanes, Lanes]:
 
 
 @kernel
-def survey_groups(values: Floats, group: int, starts: Starts, x: Floats, found: Floats) -> None:
+def survey_groups(values: Floats, group: int, scratch: Floats, found: Floats) -> None:
     """Fill the rows of `found`, padded to whole tiles, with each group's least, greatest and extreme value."""
-    padded = len(found) // 3
+    padded, x = len(found) // 3, scratch[misalignment(scratch) :]
     for first in range(0, padded, LANES):
-        load_tile(values, first, group, starts, x)
+        load_tile(values, first, group, x)
         least, greatest, extreme = survey(x, 0, group * LANES)
         store(found, first, least)
         store(found, padded + first, greatest)
@@ -259,19 +245,18 @@ def store_group(
     return best_scale, best_offset, best_error
 
 
-@kernel
+@helper
 def search_blocks(
     values: Floats,
     importance: Floats,
     rule: Rule,
     targets: Floats,
     table: Floats,
-    starts: Starts,
     scratch: Floats,
-    found: Floats,
-    found_units: Floats,
+    found: tuple[Floats, Floats],
+    found_units: tuple[Floats, Floats],
 ) -> None:
-    """Fill `found` (2, blocks, groups) with scales and offsets, and `found_units` (2, blocks) with their units."""
+    """Fill `found` with each group's scale and offset, and `found_units` with each block's units for them."""
     length, stride = rule.group * rule.groups, rule.group * LANES
     tile = length * LANES
     x, w, kept = scratch[:tile], scratch[tile : 2 * tile], scratch[2 * tile :]
@@ -279,10 +264,10 @@ def search_blocks(
     pair, record = 2 * LANES, 2 * LANES * rule.groups
     blocks = len(values) // length
     for first in range(0, blocks, LANES):
-        load_tile(values, first, length, starts, x)
+        load_tile(values, first, length, x)
         # Where a tile holds whole rows, every tile has the same importance.
         if first == 0 or tile % len(importance):
-            load_tile(importance, first, length, starts, w)
+            load_tile(importance, first, length, w)
 
         widest = deepest = splat(0)
         for group in range(rule.groups):
@@ -320,8 +305,9 @@ def search_blocks(
                 store(kept, best + at, where(worse, load(kept, best + at), load(kept, record + at)))
 
         for index in range(min(LANES, blocks - first)):
-            found_units[0, first + index] = lane(best_unit, index)
-            found_units[1, first + index] = lane(best_offset_unit, index)
+            found_units[0][first + index] = lane(best_unit, index)
+            found_units[1][first + index] = lane(best_offset_unit, index)
             for group in range(rule.groups):
-                found[0, first + index, group] = kept[best + group * pair + index]
-                found[1, first + index, group] = kept[best + group * pair + LANES + index]
+                at = (first + index) * rule.groups + group
+                found[0][at] = kept[best + group * pair + index]
+                found[1][at] = kept[best + group * pair + LANES + index]
