@@ -123,7 +123,7 @@ class Tensor:
     read: Callable[[int, int], Parts]
     origin: object = None
     """Tensors with one origin derive row for row from one `views.shared` tensor, and are written side by side."""
-    footprint: float = USUAL_FOOTPRINT
+    footprint: float = field(default=USUAL_FOOTPRINT, kw_only=True)
     """Bytes of memory that each weight takes while it is read and written. A lighter tensor gets longer chunks."""
 
     @cached_property

@@ -86,7 +86,7 @@ def recode(
         spans = views.by_matrix(lo, hi, height)
         return views.join([_encode(source(top, end), codec, hints(matrix)) for matrix, top, end in spans])
 
-    return Tensor(tensor.shape, codec, read, tensor.origin if width == tensor.width else None, footprint)
+    return Tensor(tensor.shape, codec, read, tensor.origin if width == tensor.width else None, footprint=footprint)
 
 
 def compact_rows(tensor: Tensor, lo: int, hi: int) -> Compact:

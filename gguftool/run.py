@@ -46,11 +46,11 @@ class Executor:
 
     def chunks(self, tensor: Tensor) -> Iterator[tuple[int, int]]:
         """Row ranges of a few MB that cover the tensor."""
-        rows, longest = tensor.rows, max(1, self._chunk_weights(tensor) // tensor.width)
+        rows, longest = tensor.rows, max(1, self.chunk_weights(tensor) // tensor.width)
         count = -(-rows // longest)
         return ((rows * i // count, rows * (i + 1) // count) for i in range(count))
 
-    def _chunk_weights(self, tensor: Tensor) -> int:
+    def chunk_weights(self, tensor: Tensor) -> int:
         if self.scheduler:
             return CHUNK_WEIGHTS * _CLUSTER_CHUNKS
         stretch = min(_LONGEST_STRETCH, USUAL_FOOTPRINT / tensor.footprint)
@@ -87,7 +87,7 @@ class Executor:
         task: list[Chunk] = []
         filled = 0.0
         for position, tensor in enumerate(tensors):
-            per_row = tensor.width / self._chunk_weights(tensor)
+            per_row = tensor.width / self.chunk_weights(tensor)
             for lo, hi in self.chunks(tensor):
                 filled += (share := (hi - lo) * per_row)
                 if task and (filled > 1 or len(task) == _CHUNKS_IN_A_TASK):
@@ -107,7 +107,7 @@ class Executor:
             return
         pool = ThreadPoolExecutor(self.threads)
         try:
-            yield partial(pool.submit, run), self.threads
+            yield lambda task: pool.submit(run, task), self.threads
         finally:
             pool.shutdown(cancel_futures=True)
 

@@ -22,15 +22,15 @@ import sys
 from gguftool.commands import main
 from gguftool.containers import output
 
-write_at = output._write_at
+write_at = output._Writer.write
 
 def stall(*arguments):
-    output._write_at = write_at
+    output._Writer.write = write_at
     print("writing", flush=True)
     sys.stdin.readline()
     write_at(*arguments)
 
-output._write_at = stall
+output._Writer.write = stall
 main()
 """
 

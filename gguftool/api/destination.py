@@ -82,7 +82,7 @@ class Target:
     exact: bool = False
     """Whether what GGUF cannot hold packed is decoded without rounding."""
     keep_codes: bool = False
-    """Whether NVFP4 stays so even where llama.cpp would not apply its global scale."""
+    """Whether NVFP4 stays as it is even where a runtime would misread its global scales."""
 
     def ending(self, label: object = None) -> str:
         """What follows the input's name in the output's, by default."""

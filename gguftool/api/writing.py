@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain
 from pathlib import Path
@@ -144,10 +144,9 @@ def write_plans(
 class _InLongChunks(Executor):
     """Moving codes is so quick that half of the time would go to handling chunks of the usual size."""
 
-    def chunks(self, tensor: Tensor) -> Iterator[tuple[int, int]]:
+    def chunk_weights(self, tensor: Tensor) -> int:
         is_packed = isinstance(tensor, Piece) or tensor.codec.kind == "quantized"
-        count, usual = max(1, min(4, 8 // self.threads)) if is_packed else 1, list(super().chunks(tensor))
-        return ((usual[at][0], usual[at : at + count][-1][1]) for at in range(0, len(usual), count))
+        return super().chunk_weights(tensor) * (max(1, min(4, 8 // self.threads)) if is_packed else 1)
 
 
 def _for_writing(plans: Sequence[Plan], executor: Executor) -> Executor:

@@ -14,7 +14,7 @@ Layout = Annotated[
 ]
 KeepCodes = Annotated[
     bool,
-    typer.Option("--keep-codes", help="In a GGUF, keep NVFP4 even where llama.cpp would not apply its global scale."),
+    typer.Option("--keep-codes", help="Keep NVFP4 as it is, even where a runtime would misread its global scales."),
 ]
 
 

@@ -6,7 +6,7 @@ import os
 from collections import Counter, defaultdict
 from collections.abc import Collection, Sequence
 from contextlib import ExitStack, closing, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TypeAlias
 
@@ -106,7 +106,7 @@ def _leader(group: Sequence[Tensor]) -> Tensor:
     """A stand-in that sets the chunk size for tensors which are read together."""
     widest = max(group, key=lambda tensor: tensor.width)
     footprint = min(USUAL_FOOTPRINT, sum(tensor.footprint for tensor in group))
-    return Tensor(widest.shape, widest.codec, widest.read, footprint=footprint)
+    return replace(widest, footprint=footprint)
 
 
 _Piece: TypeAlias = tuple[int, np.ndarray, np.ndarray | None]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import io
 import os
 import stat
 from dataclasses import dataclass
@@ -32,7 +31,7 @@ class InputFile:
         import numpy as np
 
         data = np.empty(length, np.uint8)
-        with about(self.path), self.path.open("rb", io.DEFAULT_BUFFER_SIZE) as file:
+        with about(self.path), self.path.open("rb") as file:
             file.seek(offset)
             got = file.readinto(data.data)
             status = os.fstat(file.fileno())

@@ -51,7 +51,7 @@ def with_guessed_importance(model: Model, steps: Mapping[str, Step]) -> dict[str
                 return _flattened(loudness(norm).copy())
             height = tensor.shape[-2]
             own = _column_energy(tensor, matrix * height, matrix * height + min(height, _SAMPLE_ROWS))
-            return _flattened((loudness(norm) if norm else np.float32(1)) / np.maximum(own, np.float32(1 / 16)))
+            return _flattened(np.divide(loudness(norm) if norm else 1, np.maximum(own, np.float32(1 / 16))))
 
     guessed = dict(steps)
     for name, step in steps.items():

@@ -126,7 +126,9 @@ def _file_type(model: Model, steps: Mapping[str, Step]) -> int | None:
     def commonest(codecs: Mapping[str, Codec]) -> str:
         weights: Counter[str] = Counter()
         # In a small model the embedding outweighs the layers, but it is not what the label is about.
-        for name in [name for name in codecs if name not in (OUTPUT, *EMBEDDINGS)] or codecs:
+        layers = [name for name in codecs if name not in (OUTPUT, *EMBEDDINGS)] or list(codecs)
+        # OpenVINO GenAI cannot load quantized layers from a file that is labelled as floats.
+        for name in [name for name in layers if codecs[name].kind == "quantized"] or layers:
             weights[stored_as(codecs[name]).name] += model.tensors[name].size
         return weights.most_common(1)[0][0]
 

@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from gguftool.formats.kernels import feedback as feedback
     from gguftool.formats.kernels import floats as floats
     from gguftool.formats.kernels import measure as measure
+    from gguftool.formats.kernels import nibbles as nibbles
     from gguftool.formats.kernels import rounding as rounding
     from gguftool.formats.kernels import search as search
     from gguftool.formats.kernels import strips as strips

@@ -50,7 +50,7 @@ def scratch_floats(vectors: int) -> int:
 
 
 @helper
-def misalignment(scratch: Floats) -> int:
+def misalignment(scratch: Floats) -> np.int64:
     """How many floats come before its first cache line. From there on, no vector straddles two."""
     return -np.int64(scratch.ctypes.data) % 64 // 4
 

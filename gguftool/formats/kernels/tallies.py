@@ -1,5 +1,7 @@
 """Sums and counts over decoded weights, in float64 so that no square overflows."""
 
+from typing import Any
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -11,7 +13,7 @@ GAP_SHIFT = 16
 GAP_BINS = 1 << 31 - GAP_SHIFT
 
 
-def moments(values: Floats) -> tuple[float, float, float, float, int, int, int]:
+def moments(values: Floats) -> tuple[Any, ...]:
     """The finite values' least, greatest, sum and sum of squares; then how many are zero, NaN and infinite."""
     sums, counts = np.empty(4), np.empty(3, np.int64)
     _tally_moments(values, sums, counts)
@@ -35,14 +37,14 @@ def _tally_moments(values: Floats, sums: NDArray[np.float64], counts: NDArray[np
     counts[0], counts[1], counts[2] = zeros, nans, infinities
 
 
-def gaps(first: Floats, second: Floats, bins: NDArray[np.int64]) -> tuple[float, float, float, float, float]:
+def gaps(first: Floats, second: Floats, bins: NDArray[np.int64]) -> tuple[float, ...]:
     """Σ(a - b)², Σa², Σb², Σab and the largest |a - b|, whose every value is counted in `bins`.
 
     The same NaN or infinity on both sides is no gap. On one side only, it is an infinite one.
     """
     sums = np.empty(5)
     _tally_gaps(first, second, bins, sums)
-    return (*sums.tolist(),)
+    return tuple(sums.tolist())
 
 
 @kernel
