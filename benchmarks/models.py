@@ -1,10 +1,12 @@
 """Generated Llama models of any shape, with heavy-tailed random weights, and an imatrix for each."""
 
+import json
 import zlib
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+from safetensors.numpy import save_file
 
 from gguftool import views
 from gguftool.containers.gguf_write import gguf_files
@@ -73,6 +75,24 @@ def write_imatrix(path: Path, dimensions: Dimensions) -> None:
         "imatrix.chunk_size": Value.of(ValueType.U32, 512),
     }
     _save(path, tensors, metadata)
+
+
+def write_packed(folder: Path, method: str) -> None:
+    """A "gptq" or "awq" checkpoint of twenty random matrices: 610 MB."""
+    rng, rows, columns, groups = np.random.default_rng(2), 14336, 4096, 32
+    words = rng.integers(0, 1 << 32, (columns // 8, rows) if method == "gptq" else (columns, rows // 8), np.uint32)
+    zeros = rng.integers(0, 1 << 32, (groups, rows // 8), np.uint32)
+    parts = {
+        "qweight": words.view(np.int32),
+        # GPTQ is nearly always symmetric.
+        "qzeros": (np.full_like(zeros, 0x77777777) if method == "gptq" else zeros).view(np.int32),
+        "scales": rng.uniform(0.001, 0.01, (groups, rows)).astype(np.float16),
+    }
+    folder.mkdir()
+    save_file(
+        {f"layer{i}.{name}": part for i in range(20) for name, part in parts.items()}, folder / "model.safetensors"
+    )
+    (folder / "config.json").write_text(json.dumps({"quantization_config": {"quant_method": method}}))
 
 
 def _save(path: Path, tensors: dict[str, Tensor], metadata: dict[str, Value]) -> None:

@@ -7,11 +7,12 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 
 import gguftool
 
+THREADS = 2
 HEADINGS = (
     "| Job | Warm, s | Cold, s | API, s | MB | Peer | Peer, s | Peer, MB | Speed-up | Disk, s |\n"
     "|---|--:|--:|--:|--:|---|--:|--:|--:|--:|"
@@ -20,18 +21,25 @@ HEADINGS = (
 
 @dataclass(frozen=True)
 class Job:
-    title: str
+    shape: str
     command: str
+    variant: str
     inputs: Sequence[Path]
-    peer: Sequence[object]
-    options: dict[str, object] = field(default_factory=dict)
+    options: dict[str, object]
     """Keywords of the API function, which are also the command's options."""
-    flags: Sequence[str] | None = None
-    """The command's options, where they differ from the keywords."""
+    peer: Sequence[object]
     peer_name: str = ""
+    flags: Sequence[object] | None = None
+    """The command's options, where they differ from the keywords."""
+    function: str | None = None
+    """The API function, where it is not named after the command; empty if there is none."""
     cold: bool = True
     brief: bool = False
     """Whether to time only the warm command and its peer."""
+
+    @property
+    def title(self) -> str:
+        return f"{self.shape}: `{self.command}` {self.variant}".strip()
 
     def arguments(self) -> list[object]:
         derived = [part for key, value in self.options.items() for part in (f"--{key.replace('_', '-')}", value)]
@@ -75,21 +83,24 @@ def write_and_sync(path: Path, size: int) -> None:
 def measure(job: Job, outputs: Path) -> str:
     """A row under HEADINGS. "Disk" is a bare write and sync of as many bytes as the job wrote."""
 
+    function = job.command.replace("-", "_") if job.function is None else job.function
+
     def cold() -> float:
         with tempfile.TemporaryDirectory() as empty:
             return run_process(job.arguments(), GGUFTOOL_CACHE_DIR=empty)
 
     def call() -> object:
-        return getattr(gguftool, job.command.replace("-", "_"))(*job.inputs, **job.options)
+        return function and getattr(gguftool, function)(*job.inputs, **job.options)
 
     # The API goes first: its first call fills the kernel cache, and the page cache with the input.
     best_of(1, call, outputs)
-    api_seconds = "-" if job.brief else f"{best_of(1, call, outputs)[0]:.2f}"
-    seconds, megabytes = best_of(2 if job.brief else 3, lambda: run_process(job.arguments()), outputs)
+    api_seconds = "-" if job.brief or not function else f"{best_of(1, call, outputs)[0]:.2f}"
+    runs = 2 if job.brief else 3
+    seconds, megabytes = best_of(runs, lambda: run_process(job.arguments()), outputs)
     written = 0 if job.brief else sum(path.stat().st_size for path in outputs.rglob("*") if path.is_file())
     disk = f"{best_of(1, lambda: write_and_sync(outputs / 'bytes', written), outputs)[0]:.2f}" if written else "-"
     cold_seconds = f"{best_of(1, cold, outputs)[0]:.2f}" if job.cold and not job.brief else "-"
-    peer_seconds, peer_megabytes = best_of(2, lambda: run_process(job.peer), outputs)
+    peer_seconds, peer_megabytes = best_of(runs, lambda: run_process(job.peer), outputs)
     shutil.rmtree(outputs)
     ours = f"{seconds:.2f} | {cold_seconds} | {api_seconds} | {megabytes:.0f}"
     peer = f"{job.peer_name or job.peer[0]} | {peer_seconds:.2f} | {peer_megabytes:.0f}"
