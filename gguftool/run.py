@@ -23,8 +23,8 @@ Chunk: TypeAlias = tuple[int, int, int]
 CHUNK_WEIGHTS = 1 << 20
 _LONGEST_STRETCH = 4
 _CHUNKS_IN_A_TASK = 32
-# What all threads together may work in, which bounds memory on a machine with many cores.
-_BYTES_IN_FLIGHT = 256 << 20
+# What all threads together may work in. On many cores it keeps a run within 400 MB, even one that compiles kernels.
+_BYTES_IN_FLIGHT = 144 << 20
 # A Dask task costs milliseconds, so it gets more to do.
 _CLUSTER_CHUNKS = 8
 
@@ -77,7 +77,7 @@ class Executor:
         with self._pool(partial(_run_task, work, listed), idle=not listed) as (submit, threads):
             for task in self._tasks(listed):
                 window.append((task, submit(task)))
-                if len(window) > 2 * threads + 2:
+                if len(window) > threads + threads // 2 + 3:
                     yield from finish_oldest()
             while window:
                 yield from finish_oldest()
