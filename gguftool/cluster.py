@@ -2,6 +2,8 @@
 
 import operator
 import pickle
+import platform
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from importlib.metadata import version
 from typing import Any

@@ -24,7 +24,7 @@ CHUNK_WEIGHTS = 1 << 20
 _LONGEST_STRETCH = 4
 _CHUNKS_IN_A_TASK = 32
 # What all threads together may work in. On many cores it keeps a run within 400 MB, even one that compiles kernels.
-_BYTES_IN_FLIGHT = 144 << 20
+_BYTES_IN_FLIGHT = 112 << 20
 # A Dask task costs milliseconds, so it gets more to do.
 _CLUSTER_CHUNKS = 8
 

@@ -203,6 +203,20 @@ def test_a_rows_bytes_do_not_depend_on_its_chunk(codec):
         np.testing.assert_array_equal(part, pieces[name])
 
 
+@each([F16, BF16, *QUANTIZED])
+def test_any_source_gives_the_bytes_and_the_loss_of_its_decoded_values(codec):
+    """Eleven rows of 768 end in the middle of a strip, and of a tile."""
+    for source in sorted({"f16", "bf16", "q4_k", "q5_1", "iq4_nl", "q8_1_c"} - {codec.name}):
+        stored = recoded(normal(11, 768), formats.by_name(source))
+        values = stored.values(0, 11)
+        direct, decoded = (
+            recode(tensor, codec, peaks=np.ones(1)).read(0, 11) for tensor in (stored, views.constant(values, F32))
+        )
+        for name, part in decoded.items():
+            np.testing.assert_array_equal(direct[name], part)
+        np.testing.assert_allclose(direct[LOSS][:, 0], np.square(codec.decode(direct) - values).sum(axis=1), rtol=1e-4)
+
+
 @each(QUANTIZED)
 def test_more_effort_loses_no_more_and_the_loss_is_measured(codec):
     values = normal(32)

@@ -7,13 +7,14 @@ import pytest
 import gguftool
 from tests import peers
 
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 POLICIES = ("q4_asym64", "q4_sym128")
 PROMPT, CONTINUATION = "Monday, Tuesday, Wednesday,", "Thursday, Friday"
 
 
 @pytest.fixture(scope="module")
 def outputs(tmp_path_factory):
-    checkpoint = peers.hub_model("HuggingFaceTB/SmolLM2-135M-Instruct")
+    checkpoint = peers.hub_model(SMOLLM2)
     reports = gguftool.requant(checkpoint, POLICIES, tmp_path_factory.mktemp("real") / "smollm2.gguf")
     yield {policy: report.files[0] for policy, report in zip(POLICIES, reports, strict=True)}
     for report in reports:
@@ -25,9 +26,19 @@ def test_llama_cpp_runs_it(policy, outputs):
     assert CONTINUATION in peers.run("llama-simple", "-m", outputs[policy], "-n", 6, PROMPT).stdout
 
 
-@pytest.mark.parametrize("policy", POLICIES)
-def test_openvino_runs_it(policy, outputs, monkeypatch):
+def openvino_says(model, monkeypatch):
     # Importing openvino reports usage over the network, unless this package cannot be imported.
     monkeypatch.setitem(sys.modules, "openvino_telemetry", None)
-    pipeline = peers.module("openvino_genai").LLMPipeline(str(outputs[policy]), "CPU", INFERENCE_NUM_THREADS=1)
-    assert CONTINUATION in str(pipeline.generate(PROMPT, max_new_tokens=6, do_sample=False, apply_chat_template=False))
+    pipeline = peers.module("openvino_genai").LLMPipeline(str(model), "CPU", INFERENCE_NUM_THREADS=1)
+    return str(pipeline.generate(PROMPT, max_new_tokens=6, do_sample=False, apply_chat_template=False))
+
+
+@pytest.mark.parametrize("policy", POLICIES)
+def test_openvino_runs_it(policy, outputs, monkeypatch):
+    assert CONTINUATION in openvino_says(outputs[policy], monkeypatch)
+
+
+def test_openvino_runs_a_mix_in_which_most_layers_are_floats(tmp_path, monkeypatch):
+    options = {"target_device": "npu", "tensor_type": "attn_|ffn_(gate|up)=f16"}
+    (report,) = gguftool.requant(peers.hub_model(SMOLLM2), "openvino", tmp_path / "mix.gguf", **options)
+    assert CONTINUATION in openvino_says(report.files[0], monkeypatch)

@@ -18,6 +18,7 @@ from gguftool.containers.gguf_settings import edited
 from gguftool.containers.gguf_write import gguf_files
 from gguftool.containers.sizes import size_in_bytes
 from gguftool.containers.source import PathLike
+from gguftool.containers.text_file import read_text
 from gguftool.core import Model
 from gguftool.errors import GGUFToolError, about
 from gguftool.run import Executor, Progress
@@ -73,14 +74,7 @@ def _token_as_id(model: Model, key: str, text: str) -> str:
 
 
 def _read_text(path: Path) -> str:
-    limit = LIMITS["bytes in one metadata value"]
-    with about(path), path.open(encoding="utf-8-sig") as file:
-        try:
-            text = file.read(limit + 1)
-        except UnicodeDecodeError:
-            raise GGUFToolError("not UTF-8 text. Save it as UTF-8") from None
-        if not text:
+    with about(path):
+        if not (text := read_text(path, LIMITS["bytes in one metadata value"])):
             raise GGUFToolError("the file is empty. For an empty value, use --set KEY=")
-        if len(text) > limit:
-            raise GGUFToolError(f"a metadata value holds at most {limit:,} bytes")
     return text

@@ -33,6 +33,8 @@ _NVFP4 = PAIRED_NVFP4.name
 def survives(tensor: Tensor, codec: Plain) -> bool:
     """Whether the type holds every value. This reads the tensor, as far as the first chunk that says no."""
     chunks = (tensor.values(lo, hi) for lo, hi in Executor(1).chunks(tensor))
+    if codec == BF16:
+        return not any((values.view(np.uint32) & 0xFFFF).any() for values in chunks)
     with np.errstate(over="ignore"):
         return all(np.array_equal(values.astype(codec.dtype).astype(np.float32), values) for values in chunks)
 

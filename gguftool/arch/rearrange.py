@@ -42,13 +42,16 @@ def cast(tensor: Tensor, codec: Plain = F32) -> Tensor:
     width = codec.rows_of(tensor.shape)[1]
 
     def read(lo: int, hi: int) -> Parts:
+        # A bf16 is the top half of an f32. Importing ml_dtypes, for the norms alone, takes 0.4 s.
         if source == BF16:
-            # It is the top half of an f32. Importing ml_dtypes, for the norms alone, takes 0.4 s.
             numbers = (tensor.read(lo, hi)[DATA].view(np.uint16).astype(np.uint32) << 16).view(np.float32)
         elif isinstance(source, Plain):
             numbers = source.numbers(tensor.read(lo, hi))
         else:
             numbers = views.flat_values(tensor, lo * width, hi * width).reshape(hi - lo, width)
+        if codec == BF16:
+            bits = numbers.astype(np.float32, copy=False).view(np.uint32)
+            return {DATA: (bits >> 16).astype(np.uint16).view(np.uint8)}
         return {DATA: numbers.astype(codec.dtype, copy=False).view(np.uint8)}
 
     return Tensor(tensor.shape, codec, read)
