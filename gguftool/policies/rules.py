@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from gguftool import formats
-from gguftool.containers.text_file import read_text as read_text
+from gguftool.containers.text_file import read_text
 from gguftool.core import Codec, Model, Step, Tensor
 from gguftool.errors import GGUFToolError, about
 from gguftool.policies.tensors import counted, fitted, listing, protected, stored_as
