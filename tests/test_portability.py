@@ -35,7 +35,7 @@ def any_letter_case(tmp_path, monkeypatch):
         ours = isinstance(item, Path | str) and Path(item).is_relative_to(tmp_path)
         return tmp_path / str(Path(item).relative_to(tmp_path)).lower() if ours else item
 
-    for name in ("stat", "lstat", "replace", "rename"):
+    for name in ("stat", "lstat", "replace", "rename", "open", "truncate"):
         monkeypatch.setattr(os, name, folded(getattr(os, name)))
     for name in ("open", "exists", "is_file"):
         monkeypatch.setattr(Path, name, folded(getattr(Path, name)))
