@@ -31,7 +31,7 @@ from gguftool.metadata import Value, ValueType
 from gguftool.phrases import some_of
 from gguftool.run import Executor
 
-_RAW = "--raw carries the tensors across under their own names"
+_RAW = "To convert it all the same, --raw carries the tensors across under their own names"
 _EMBEDDING, _HEAD = "token_embd.weight", "output.weight"
 # Matrices that ggml adds or routes with, which it does only in F32.
 _F32_MATRICES = re.compile(r".*\.bias|position_embd\.weight|token_types\.weight|.*\.ffn_gate_inp(_shexp)?\.weight")
@@ -82,7 +82,7 @@ def architecture_of(model: Model) -> tuple[Architecture, Config]:
         if model.sources and model.sources[0].with_name(CONFIG).is_file():
             raise GGUFToolError(
                 f"under this name it is read without the {CONFIG} beside it. If that describes it, give the folder as "
-                f"the input, with no other safetensors model in it. If not, {_RAW}"
+                f"the input, with no other safetensors model in it. {_RAW}"
             )
         raise GGUFToolError(f"no {CONFIG} goes with it, so its architecture is unknown. {_RAW}")
     stated_method(model)

@@ -17,7 +17,7 @@ from gguftool.formats import kernels
 from gguftool.formats.blocks import BlockCodec, Layout
 from gguftool.formats.packing import Packing, Slot
 
-_BLOCK = 256
+BLOCK = 256
 # A type with fewer codewords or scales leaves the end of those fields unused. Bit j of a signs byte negates weight j.
 _PLAIN = Layout(d="f2", index="64u2", signs="32u1", scales="16u1")
 
@@ -65,7 +65,7 @@ def _slots(layout: Layout, runs: tuple[_Bits, ...]) -> Iterator[Slot]:
 
 class CodebookCodec(BlockCodec):
     def __init__(self, name: str, ggml_id: int, grid: Grid, layout: Layout, *runs: _Bits) -> None:
-        super().__init__(name, ggml_id, _BLOCK, layout, "q8_k")
+        super().__init__(name, ggml_id, BLOCK, layout, "q8_k")
         self.grid = grid
         self.packing = Packing(_PLAIN.nbytes, layout.nbytes, partial(_slots, layout, runs))
 
@@ -76,7 +76,7 @@ class CodebookCodec(BlockCodec):
     def encode(self, values: Floats, hints: Hints) -> Parts:
         import numpy as np
 
-        plain, records = (np.zeros(values.size // _BLOCK, layout.dtype) for layout in (_PLAIN, self.layout))
+        plain, records = (np.zeros(values.size // BLOCK, layout.dtype) for layout in (_PLAIN, self.layout))
         kernels.codeword_search.encode(self.grid, values, hints, plain)
         self.packing.pack(plain.view("u1"), records)
         return self.parts(records, len(values))

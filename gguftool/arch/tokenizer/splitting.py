@@ -7,7 +7,7 @@ from typing import Any
 
 from gguftool.errors import GGUFToolError, lookup
 
-OVERRIDE = "Name llama.cpp's rule for it with --pre-tokenizer"
+OVERRIDE = "Convert it with --pre-tokenizer, naming llama.cpp's rule for it"
 
 _GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
 _DIGIT, _THREE_DIGITS = r"\p{N}", r"\p{N}{1,3}"
@@ -111,7 +111,7 @@ def components(name: str) -> tuple[dict[str, Any], bool]:
     if name not in _BY_NAME:
         cause = "does not say which pre-tokenizer it needs" if name == "default" else f"needs the pre-tokenizer {name}"
         choices = ", ".join(rule.names[0] for rule in RULES)
-        raise GGUFToolError(f"the GGUF {cause}. Choose one that can be exported with --pre-tokenizer: {choices}")
+        raise GGUFToolError(f"the GGUF {cause}. Convert it with --pre-tokenizer, naming one of these: {choices}")
     rule = _BY_NAME[name]
     splits = [
         {"type": "Split", "pattern": {"Regex": p}, "behavior": "Isolated", "invert": False} for p in rule.patterns

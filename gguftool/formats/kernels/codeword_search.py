@@ -14,9 +14,9 @@ from llvmlite import ir
 from numpy.typing import NDArray
 
 from gguftool.core import Bytes, Effort, Floats, Hints
-from gguftool.formats.codebook import Grid
+from gguftool.formats.codebook import BLOCK, Grid
 from gguftool.formats.kernels import lanes
-from gguftool.formats.kernels.codewords import BLOCK, SIGNED, Book, book_of, expand
+from gguftool.formats.kernels.codewords import SIGNED, Book, book_of, expand
 from gguftool.formats.kernels.jit import helper, kernel, primitive
 from gguftool.formats.kernels.lanes import LANES, Lanes, fma, lane, load, minimum, splat, store, total, where
 from gguftool.formats.kernels.shortlists import Shortlists, shortlists_of

@@ -8,11 +8,10 @@ from llvmlite import ir
 from numpy.typing import NDArray
 
 from gguftool.core import Bytes, Floats
-from gguftool.formats.codebook import Grid
+from gguftool.formats.codebook import BLOCK, Grid
 from gguftool.formats.kernels.jit import helper, kernel, primitive
 from gguftool.formats.kernels.lanes import FLOATS, LANES, Lanes, shuffle, store, vector_at
 
-BLOCK = 256
 SIGNED = 8
 """Weights per byte of signs."""
 
@@ -42,7 +41,7 @@ def book_of(grid: Grid) -> Book:
 
 
 @primitive(FLOATS)
-def load_rows(builder: Any, table: Any, *starts: Any) -> Any:
+def _load_rows(builder: Any, table: Any, *starts: Any) -> Any:
     """Two runs of 8 floats, or four of 4, end to end."""
     run = ir.VectorType(ir.FloatType(), LANES // len(starts))
     runs = [builder.load(vector_at(builder, table, start, run), align=4) for start in starts]
@@ -53,15 +52,15 @@ def load_rows(builder: Any, table: Any, *starts: Any) -> Any:
 
 
 @helper
-def points_at(points: Floats, index: NDArray[np.uint16], at: int) -> Lanes:
+def _points_at(points: Floats, index: NDArray[np.uint16], at: int) -> Lanes:
     """The codewords of the 16 weights from `at` on. Index bits that the type does not store are ignored."""
     used = len(points) - 1
     if points.shape[1] == 8:
         i = at // 8
-        return load_rows(points, 8 * (index[i] & used), 8 * (index[i + 1] & used))
+        return _load_rows(points, 8 * (index[i] & used), 8 * (index[i + 1] & used))
     i = at // 4
     first, second, third, fourth = index[i] & used, index[i + 1] & used, index[i + 2] & used, index[i + 3] & used
-    return load_rows(points, 4 * first, 4 * second, 4 * third, 4 * fourth)
+    return _load_rows(points, 4 * first, 4 * second, 4 * third, 4 * fourth)
 
 
 @helper
@@ -70,8 +69,8 @@ def expand(book: Book, step: np.float32, index: NDArray[np.uint16], signs: Bytes
     for group in range(BLOCK // book.group):
         scale = step * np.float32(2 * scales[group] + 1)
         for at in range(group * book.group, (group + 1) * book.group, LANES):
-            factors = load_rows(book.signs, SIGNED * signs[at // SIGNED], SIGNED * signs[at // SIGNED + 1])
-            store(out, at, scale * points_at(book.points, index, at) * factors)
+            factors = _load_rows(book.signs, SIGNED * signs[at // SIGNED], SIGNED * signs[at // SIGNED + 1])
+            store(out, at, scale * _points_at(book.points, index, at) * factors)
 
 
 @kernel
