@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import json
+import os
 import shutil
 from collections.abc import Mapping
 from pathlib import Path
-from tempfile import TemporaryFile
 from typing import Any
 
 import numpy as np
@@ -30,7 +30,10 @@ def discard_journal(output: Path) -> None:
 def check_room(output: Path) -> None:
     """Fail now, not after the first pass, if nothing can be written there."""
     with about(output):
-        TemporaryFile(dir=next(folder for folder in output.absolute().parents if folder.exists())).close()
+        # Not tempfile, which on Windows keeps trying other names in a folder that it may not write to.
+        folder = next(folder for folder in output.absolute().parents if folder.exists())
+        (probe := folder / f".gguftool-{os.urandom(6).hex()}").touch(exist_ok=False)
+        probe.unlink()
 
 
 class Journal:

@@ -1,6 +1,7 @@
 """The command line: each module parses options, calls one API function and renders its result."""
 
 import atexit
+import errno
 import gc
 import io
 import os
@@ -78,7 +79,9 @@ def main() -> None:
         sys.stdout.reconfigure(encoding=encoding, errors="backslashreplace", newline=newline)
     try:
         try:
-            build_app(only=sys.argv[1] if len(sys.argv) > 1 else None)(prog_name="gguftool")
+            app = build_app(only=sys.argv[1] if len(sys.argv) > 1 else None)
+            # On Windows, Typer would expand $NAME and * in every argument, metadata and tensor patterns included.
+            app(prog_name="gguftool", windows_expand_args=False)
         except SystemExit as stop:
             # Typer turns a closed pipe into status 1, which here means that a check failed.
             if isinstance(stop.__context__, BrokenPipeError):
@@ -94,7 +97,8 @@ def main() -> None:
     except OSError as error:
         # What is still buffered would fail once more as Python exits.
         os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
-        if isinstance(error, BrokenPipeError):
+        # Windows reports a closed pipe as an invalid argument.
+        if isinstance(error, BrokenPipeError) or (os.name == "nt" and error.errno == errno.EINVAL):
             sys.exit(141)
         say(f"error: {error}")
         sys.exit(2)

@@ -90,7 +90,6 @@ def write_files(files: Sequence[OutputFile], executor: Executor) -> dict[Placeme
         for file in files:
             with about(file.path), temporary[file.path].open("xb") as stream:
                 stream.write(file.header)
-                stream.truncate(file.size)
         # Only this thread writes: workers on other machines could overwrite each other's pages on a network disk.
         with closing(executor.map(produce, groups)) as chunks, closing(_Writer()) as writer:
             for position, pieces in chunks:
@@ -99,6 +98,10 @@ def write_files(files: Sequence[OutputFile], executor: Executor) -> dict[Placeme
                         writer.write(temporary[path], offset, data.data)
                     if loss is not None:
                         sums[placement] += loss
+        # Only now: Windows, and disks without sparse files, lengthen a file by writing zeros.
+        for file in files:
+            with about(file.path):
+                os.truncate(temporary[file.path], file.size)
     return {placement: float(np.sqrt(error / norm)) if norm else 0.0 for placement, (error, norm) in sums.items()}
 
 
