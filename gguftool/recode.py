@@ -95,12 +95,12 @@ def compact_rows(tensor: Tensor, lo: int, hi: int) -> Compact:
 
 
 def _footprint(source: Codec, target: Codec, shape: Shape, effort: Effort) -> float:
-    """Without floats in between, there are the source's bytes, each side's codes and scales, and results in a queue."""
+    """Without floats in between, there are only each side's bytes, and its codes and scales."""
     sides = (source, target)
     if effort is Effort.FAST or not all(isinstance(side, CompactCodec) for side in sides):
         return USUAL_FOOTPRINT
-    unpacked = sum(1.5 for side in sides if isinstance(side, ScalarCodec))
-    return (source.nbytes(shape) + 2 * target.nbytes(shape)) / max(1, math.prod(shape)) + unpacked
+    unpacked = sum(1.4 for side in sides if isinstance(side, ScalarCodec))
+    return (source.nbytes(shape) + target.nbytes(shape)) / max(1, math.prod(shape)) + unpacked
 
 
 def normalized(importance: Floats) -> Floats:

@@ -21,7 +21,6 @@ Chunk: TypeAlias = tuple[int, int, int]
 """A tensor's position, and a range of its rows."""
 
 CHUNK_WEIGHTS = 1 << 20
-_LONGEST_STRETCH = 4
 _CHUNKS_IN_A_TASK = 32
 # What all threads together may work in. On many cores it keeps a run within 400 MB, even one that compiles kernels.
 _BYTES_IN_FLIGHT = 112 << 20
@@ -53,8 +52,7 @@ class Executor:
     def chunk_weights(self, tensor: Tensor) -> int:
         if self.scheduler:
             return CHUNK_WEIGHTS * _CLUSTER_CHUNKS
-        stretch = min(_LONGEST_STRETCH, USUAL_FOOTPRINT / tensor.footprint)
-        return int(min(CHUNK_WEIGHTS * stretch, _BYTES_IN_FLIGHT / self.threads / tensor.footprint))
+        return int(min(CHUNK_WEIGHTS * USUAL_FOOTPRINT, _BYTES_IN_FLIGHT / self.threads) / tensor.footprint)
 
     def map(
         self, work: Callable[[Tensor, int, int], T], tensors: Iterable[Tensor]
@@ -77,7 +75,7 @@ class Executor:
         with self._pool(partial(_run_task, work, listed), idle=not listed) as (submit, threads):
             for task in self._tasks(listed):
                 window.append((task, submit(task)))
-                if len(window) > threads + threads // 2 + 3:
+                if len(window) > 2 * threads + 2:
                     yield from finish_oldest()
             while window:
                 yield from finish_oldest()

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import os
 from collections import Counter, defaultdict
-from collections.abc import Collection, Sequence
-from contextlib import ExitStack, closing, suppress
+from collections.abc import Collection, Generator, Sequence
+from contextlib import closing, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TypeAlias
+from threading import get_ident
+from typing import BinaryIO, TypeAlias
 
 import numpy as np
 
@@ -79,23 +80,34 @@ def write_files(files: Sequence[OutputFile], executor: Executor) -> dict[Placeme
             tensor = placement.tensor
             siblings[(tensor.origin, tensor.rows) if tensor.origin else tensor].append((file.path, placement))
     groups = {_leader([placement.tensor for _, placement in group]): group for group in siblings.values()}
-    in_order = list(groups.values())
-    sums: dict[Placement, np.ndarray] = defaultdict(lambda: np.zeros(2))
+    leaders, sums = list(groups), defaultdict[Placement, np.ndarray](lambda: np.zeros(2))
 
     def produce(leader: Tensor, lo: int, hi: int) -> list[_Piece]:
         with views.one_chunk():
             return [_piece(placement, lo, hi) for _, placement in groups[leader]]
 
+    def store(leader: Tensor, pieces: list[_Piece]) -> list[np.ndarray | None]:
+        for (path, _), (offset, data, _) in zip(groups[leader], pieces, strict=True):
+            with about(path):
+                writer.write(temporary[path], offset, data.data)
+        return [loss for _, _, loss in pieces]
+
+    def losses() -> Generator[tuple[int, list[np.ndarray | None]], None, None]:
+        # A thread stores its chunk while that is in its cache. Other machines send theirs here, or they could
+        # overwrite each other's pages on a network disk.
+        if not executor.scheduler:
+            yield from executor.map(lambda leader, lo, hi: store(leader, produce(leader, lo, hi)), leaders)
+            return
+        with closing(executor.map(produce, leaders)) as chunks:
+            yield from ((position, store(leaders[position], pieces)) for position, pieces in chunks)
+
     with staged([file.path for file in files], [path for file in files for path in file.supersedes]) as temporary:
         for file in files:
             with about(file.path), temporary[file.path].open("xb") as stream:
                 stream.write(file.header)
-        # Only this thread writes: workers on other machines could overwrite each other's pages on a network disk.
-        with closing(executor.map(produce, groups)) as chunks, closing(_Writer()) as writer:
-            for position, pieces in chunks:
-                for (path, placement), (offset, data, loss) in zip(in_order[position], pieces, strict=True):
-                    with about(path):
-                        writer.write(temporary[path], offset, data.data)
+        with closing(_Writer()) as writer, closing(losses()) as chunks:
+            for position, measured in chunks:
+                for (_, placement), loss in zip(groups[leaders[position]], measured, strict=True):
                     if loss is not None:
                         sums[placement] += loss
         # Only now: Windows, and disks without sparse files, lengthen a file by writing zeros.
@@ -124,28 +136,39 @@ def _piece(placement: Placement, lo: int, hi: int) -> _Piece:
     return placement.offset + lo * data[0].nbytes, data, parts[LOSS].sum(axis=0) if LOSS in parts else None
 
 
+@dataclass
+class _Position:
+    """A thread's open file, and what it has written there that the disk has not yet been told of."""
+
+    path: Path
+    file: BinaryIO
+    waiting: range = range(0)
+
+
 class _Writer:
-    """Fills in files that exist. The latest stays open, since the next piece nearly always follows on."""
+    """Fills in files that exist, from any thread. Each keeps its latest file open, since its next piece is near."""
 
     def __init__(self) -> None:
-        self.path: Path | None = None
-        self.opened = ExitStack()
+        self.positions: dict[int, _Position] = {}
 
     def write(self, path: Path, offset: int, data: memoryview) -> None:
-        if path is not self.path:
-            self.close()
-            self.path, self.file, self.waiting = path, self.opened.enter_context(path.open("r+b")), range(0)
-        self.file.seek(offset)
-        self.file.write(data)
-        self.file.flush()
-        follows_on = 0 <= offset - self.waiting.stop < _WRITE_BACK_BYTES
-        self.waiting = range(self.waiting.start if follows_on else offset, offset + data.nbytes)
-        if len(self.waiting) >= _WRITE_BACK_BYTES and hasattr(os, "posix_fadvise"):
+        at = self.positions.get(get_ident())
+        if at is None or at.path is not path:
+            if at:
+                at.file.close()
+            at = self.positions[get_ident()] = _Position(path, path.open("r+b"))
+        at.file.seek(offset)
+        at.file.write(data)
+        at.file.flush()
+        follows_on = 0 <= offset - at.waiting.stop < _WRITE_BACK_BYTES
+        at.waiting = range(at.waiting.start if follows_on else offset, offset + data.nbytes)
+        if len(at.waiting) >= _WRITE_BACK_BYTES and hasattr(os, "posix_fadvise"):
             # This starts the write-back now, so that the disk works while we compute and the last sync is short.
-            os.posix_fadvise(self.file.fileno(), self.waiting.start, len(self.waiting), os.POSIX_FADV_DONTNEED)
-            self.waiting = range(self.waiting.stop, self.waiting.stop)
+            os.posix_fadvise(at.file.fileno(), at.waiting.start, len(at.waiting), os.POSIX_FADV_DONTNEED)
+            at.waiting = range(at.waiting.stop, at.waiting.stop)
 
     def close(self) -> None:
-        # All is flushed unless a write failed, and that error is on its way. The sync reports any other.
-        with suppress(OSError):
-            self.opened.close()
+        for at in self.positions.values():
+            # All is flushed unless a write failed, and that error is on its way.
+            with suppress(OSError):
+                at.file.close()

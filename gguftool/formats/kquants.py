@@ -40,14 +40,14 @@ class TwoLevel(ScalarBlocks):
     def write_scales(self, records: NDArray[Any], scales: Scales) -> None:
         assert scales.units is not None
         for field, unit in zip(self.unit_fields, scales.units, strict=False):
-            records[field] = unit
+            kernels.floats.to_field(records[field], unit)
         multiples = kernels.rounding.to_multiples(scales.scale, scales.offset, scales.units, self.storage.least)
         self.multiples.pack(multiples, records)
 
     def read_scales(self, records: NDArray[Any]) -> Scales:
         import numpy as np
 
-        units = np.array([records[field] for field in self.unit_fields], np.float32)
+        units = np.array([kernels.floats.from_field(records[field]) for field in self.unit_fields])
         products = kernels.rounding.from_multiples(self.multiples.unpack(records), units, self.storage.least)
         return Scales(products[0], products[1] if len(products) > 1 else None, units)
 

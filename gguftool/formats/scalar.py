@@ -82,12 +82,12 @@ class ScalarBlocks(ScalarCodec, BlockCodec):
         return (lambda parts: parts) if getattr(source, "carrier", None) == self else None
 
     def write_scales(self, records: NDArray[Any], scales: Scales) -> None:
-        records["d"] = scales.scale
+        kernels.floats.to_field(records["d"], scales.scale)
         if scales.offset is not None:
-            records["m"] = scales.offset
+            kernels.floats.to_field(records["m"], scales.offset)
 
     def read_scales(self, records: NDArray[Any]) -> Scales:
-        return Scales(records["d"].astype("f4"), records["m"].astype("f4") if "m" in self.layout.fields else None)
+        return Scales(*(kernels.floats.from_field(records[field]) for field in "dm" if field in self.layout.fields))
 
     def write_codes(self, records: NDArray[Any], codes: Bytes) -> None:
         self.codes.pack(codes, records)

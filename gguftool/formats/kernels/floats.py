@@ -58,7 +58,7 @@ def half_of(single: uint32) -> np.uint16:
     return np.uint16((finite if magnitude < _F16_OVERFLOW else beyond) | uint32((single >> 16) & 0x8000))
 
 
-@kernel
+@helper
 def widen_f16(halves: NDArray[Any], singles: Floats) -> None:
     for i in range(len(singles)):
         set_single_bits(singles, i, single_of(half_bits(halves, i)))
@@ -68,6 +68,29 @@ def widen_f16(halves: NDArray[Any], singles: Floats) -> None:
 def narrow_f16(singles: Floats, halves: NDArray[np.uint16]) -> None:
     for i in range(len(singles)):
         halves[i] = half_of(single_bits(singles, i))
+
+
+def to_field(field: NDArray[Any], singles: Floats) -> None:
+    """Fill a field of some records. NumPy's own f16 takes ten times as long, on the subnormals that scales often are."""
+    if field.dtype == np.float16:
+        narrow_f16(singles.ravel(), field.view(np.uint16))
+    else:
+        field[:] = singles
+
+
+def from_field(field: NDArray[Any]) -> Floats:
+    """The inverse of `to_field`."""
+    if field.dtype != np.float16:
+        return field.astype(float32)
+    singles = np.empty(len(field), float32)
+    _widen_spaced_f16(field.view(np.uint16), singles)
+    return singles
+
+
+@kernel
+def _widen_spaced_f16(halves: NDArray[np.uint16], singles: Floats) -> None:
+    for i in range(len(singles)):
+        set_single_bits(singles, i, single_of(halves[i]))
 
 
 @helper
