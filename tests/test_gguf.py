@@ -1,6 +1,7 @@
 """Reading and writing GGUF, against the gguf package."""
 
 import io
+import os
 import struct
 
 import numpy as np
@@ -235,3 +236,13 @@ def test_the_parser_never_rewinds_and_takes_short_reads(tmp_path):
 
     content = ggufs.write(tmp_path / "a.gguf", keys=EVERY_KIND).read_bytes()
     assert parse_header(Trickle(content), len(content)) == parse_header(io.BytesIO(content), len(content))
+
+
+@pytest.mark.skipif(not hasattr(os, "posix_fadvise"), reason="only some systems take advice on their cache")
+@pytest.mark.parametrize(("name", "dropped"), [("m.gguf", 0), ("m-00001-of-00009.gguf", 1 << 21)])
+def test_only_a_model_too_large_for_memory_leaves_the_page_cache(name, dropped, tmp_path, monkeypatch):
+    path, advised = ggufs.write(tmp_path / name, {"w": np.ones((512, 1024), np.float32)}), []
+    monkeypatch.setattr(os, "sysconf", {"SC_PHYS_PAGES": 1024, "SC_PAGE_SIZE": 4096}.get)
+    monkeypatch.setattr(os, "posix_fadvise", lambda file, offset, length, advice: advised.append(length))
+    assert read_gguf(path).tensors["w"].values(0, 512).all()
+    assert sum(advised) == dropped

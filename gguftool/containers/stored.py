@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 import os
+import re
 import stat
 from dataclasses import dataclass
 from pathlib import Path
 
 from gguftool.core import DATA, Bytes, Codec, Parts, Shape, Tensor
 from gguftool.errors import GGUFToolError, about
+
+# What is read in smaller pieces may be read again: a sample, or a band of a matrix that is being transposed.
+_LEAST_DROPPED = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -18,6 +22,8 @@ class InputFile:
     path: Path
     size: int
     modified: int
+    passes_through: bool = False
+    """Whether its model is too large for the page cache, and so should leave it as soon as it has been read."""
 
     @classmethod
     def at(cls, path: Path) -> InputFile:
@@ -25,7 +31,7 @@ class InputFile:
             status = path.stat()
             if not stat.S_ISREG(status.st_mode):
                 raise GGUFToolError("not a regular file")
-        return cls(path.absolute(), status.st_size, status.st_mtime_ns)
+        return cls(path.absolute(), status.st_size, status.st_mtime_ns, _outgrows_memory(path, status.st_size))
 
     def read(self, offset: int, length: int) -> Bytes:
         import numpy as np
@@ -34,6 +40,9 @@ class InputFile:
         with about(self.path), self.path.open("rb") as file:
             file.seek(offset)
             got = file.readinto(data.data)
+            if self.passes_through and length >= _LEAST_DROPPED:
+                # Reusing these pages costs the system far less than evicting others, and spares other programs' too.
+                os.posix_fadvise(file.fileno(), offset, length, os.POSIX_FADV_DONTNEED)
             status = os.fstat(file.fileno())
             if (status.st_size, status.st_mtime_ns) != (self.size, self.modified):
                 raise GGUFToolError("the file changed while it was being read")
@@ -48,6 +57,13 @@ class InputFile:
             return {DATA: self.read(offset + lo * row_bytes, (hi - lo) * row_bytes).reshape(hi - lo, row_bytes)}
 
         return Tensor(shape, codec, read)
+
+
+def _outgrows_memory(path: Path, size: int) -> bool:
+    if not hasattr(os, "posix_fadvise"):
+        return False
+    shards = re.search(r"-of-(\d+)$", path.stem)
+    return size * (int(shards[1]) if shards else 1) > 0.75 * os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 
 
 def truncated(needs: int, has: int) -> str:
