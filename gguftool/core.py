@@ -6,7 +6,6 @@ import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
-from functools import cached_property
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 from gguftool.errors import GGUFToolError
@@ -126,19 +125,19 @@ class Tensor:
     footprint: float = field(default=USUAL_FOOTPRINT, kw_only=True)
     """Bytes of memory that each weight takes while it is read and written. A lighter tensor gets longer chunks."""
 
-    @cached_property
+    @property
     def size(self) -> int:
         return math.prod(self.shape)
 
-    @cached_property
+    @property
     def nbytes(self) -> int:
         return self.codec.nbytes(self.shape)
 
-    @cached_property
+    @property
     def rows(self) -> int:
         return self.codec.rows_of(self.shape)[0]
 
-    @cached_property
+    @property
     def width(self) -> int:
         return self.codec.rows_of(self.shape)[1]
 

@@ -21,7 +21,8 @@ Chunk: TypeAlias = tuple[int, int, int]
 """A tensor's position, and a range of its rows."""
 
 CHUNK_WEIGHTS = 1 << 20
-_CHUNKS_IN_A_TASK = 32
+# Shared out among the threads, since each chunk's result may take memory however small the chunk is.
+_CHUNKS_IN_TASKS = 64
 # What all threads together may work in. On many cores it keeps a run within 400 MB, even one that compiles kernels.
 _BYTES_IN_FLIGHT = 112 << 20
 # A Dask task costs milliseconds, so it gets more to do.
@@ -88,7 +89,7 @@ class Executor:
             per_row = tensor.width / self.chunk_weights(tensor)
             for lo, hi in self.chunks(tensor):
                 filled += (share := (hi - lo) * per_row)
-                if task and (filled > 1 or len(task) == _CHUNKS_IN_A_TASK):
+                if task and (filled > 1 or len(task) * self.threads >= _CHUNKS_IN_TASKS):
                     yield task
                     task, filled = [], share
                 task.append((position, lo, hi))

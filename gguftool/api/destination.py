@@ -29,7 +29,7 @@ from gguftool.errors import GGUFToolError, about, lookup
 from gguftool.formats.foreign import Foreign
 from gguftool.formats.plain import BF16, F16, F32, Plain
 from gguftool.metadata import Value, ValueType
-from gguftool.policies import POLICIES
+from gguftool.policies.catalog import file_type_named_after
 from gguftool.policies.planner import QUANTIZATION_VERSION
 from gguftool.policies.tensors import listing, stored_as
 
@@ -170,12 +170,10 @@ def label_codec(tensors: Collection[Tensor]) -> Codec | None:
 def labelled(model: Model, tensors: Mapping[str, Tensor]) -> Model:
     """The model with the general.file_type that these tensors call for, if a preset is named after their type."""
     codec = label_codec(tensors.values())
-    name = codec and codec.ggml_id is not None and stored_as(codec).name
-    policy = POLICIES.get("mxfp4_moe" if name == "mxfp4" else str(name))
-    if policy is None or (file_type := policy.file_type) is None:
+    if codec is None or codec.ggml_id is None or (file_type := file_type_named_after(stored_as(codec).name)) is None:
         return model
     labels = {"general.file_type": file_type}
-    if codec and codec.kind == "quantized":
+    if codec.kind == "quantized":
         labels["general.quantization_version"] = QUANTIZATION_VERSION
     return replace(model, metadata={**model.metadata, **{k: Value.of(ValueType.U32, n) for k, n in labels.items()}})
 

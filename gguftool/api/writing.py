@@ -120,7 +120,7 @@ def write_plans(
         return layouts
 
     # Finding global scales reads the weights, which neither a dry run nor a refusal should wait for.
-    if dry_run or any(step.codec.needs_peak for plan in plans for step in plan.steps.values()):
+    if dry_run or any(codec.needs_peak for codec in _new_codecs(plans)):
         layouts = lay_out([_finished(_outline(plan), plan, lossless=False) for plan in plans])
     if not dry_run or lossless:
         recoded = zip(apply_plans(plans, effort, executor), plans, strict=True)
@@ -149,9 +149,12 @@ class _InLongChunks(Executor):
         return super().chunk_weights(tensor) * (max(1, min(4, 8 // self.threads)) if is_packed else 1)
 
 
+def _new_codecs(plans: Sequence[Plan]) -> set[Codec]:
+    return {s.codec for plan in plans for name, s in plan.steps.items() if s.codec != plan.model.tensors[name].codec}
+
+
 def _for_writing(plans: Sequence[Plan], executor: Executor) -> Executor:
-    changes = (s.codec for plan in plans for n, s in plan.steps.items() if s.codec != plan.model.tensors[n].codec)
-    if executor.scheduler or any(codec.kind == "quantized" for codec in changes):
+    if executor.scheduler or any(codec.kind == "quantized" for codec in _new_codecs(plans)):
         return executor
     return _InLongChunks(executor.threads, executor.progress)
 

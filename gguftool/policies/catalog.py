@@ -55,3 +55,9 @@ def _named(name: str) -> Policy:
     else:
         hint = suggestion(key, choices) or ". `gguftool policies` lists them"
     raise GGUFToolError(f"unknown policy {name!r}{hint}")
+
+
+def file_type_named_after(type_name: str) -> int | None:
+    """The general.file_type of the preset that bears a ggml type's name, if one does."""
+    policy = POLICIES.get({**presets.ALIASES, "mxfp4": "mxfp4_moe"}.get(type_name, type_name))
+    return policy.file_type if policy else None

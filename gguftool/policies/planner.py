@@ -12,8 +12,7 @@ from gguftool.containers.source import locate
 from gguftool.core import Codec, Model, Plan, Step
 from gguftool.errors import GGUFToolError, about
 from gguftool.metadata import Value, ValueType
-from gguftool.policies import presets
-from gguftool.policies.catalog import POLICIES, find_policy
+from gguftool.policies.catalog import POLICIES, file_type_named_after, find_policy
 from gguftool.policies.global_scales import settle_global_scales
 from gguftool.policies.policy import Policy, PolicyOptions
 from gguftool.policies.remarks import remarks
@@ -135,5 +134,4 @@ def _file_type(model: Model, steps: Mapping[str, Step]) -> int | None:
     after = commonest({name: step.codec for name, step in steps.items()})
     if after == commonest({name: tensor.codec for name, tensor in model.tensors.items()}):
         return None
-    name = {**presets.ALIASES, "mxfp4": "mxfp4_moe"}.get(after, after)
-    return POLICIES[name].file_type if name in POLICIES else None
+    return file_type_named_after(after)

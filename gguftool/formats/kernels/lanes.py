@@ -15,9 +15,8 @@ from gguftool.formats.kernels.jit import Emit, primitive
 
 LANES = 16
 
-# What these names annotate exists only inside compiled code.
+# What this name annotates exists only inside compiled code.
 Lanes: TypeAlias = Any
-Mask: TypeAlias = Any
 
 NOTHING, U16, I32, FLOAT = ir.VoidType(), ir.IntType(16), ir.IntType(32), ir.FloatType()
 FLOATS, _INTS, _BYTES, _MASK = (ir.VectorType(kind, LANES) for kind in (FLOAT, I32, ir.IntType(8), ir.IntType(1)))
