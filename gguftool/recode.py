@@ -33,6 +33,9 @@ from gguftool.run import Executor, Remembering
 
 # An imatrix is zero where its text never woke a channel. Those weights still matter on other text.
 _IMPORTANCE_FLOOR = 1e-3
+# Below this, the float32 squares in a loss may have underflowed.
+_LEAST_TRUSTED = 1e-20
+_CAREFUL_WEIGHTS = 1 << 16
 
 
 def check_recodable(tensor: Tensor, codec: Codec) -> None:
@@ -97,10 +100,10 @@ def compact_rows(tensor: Tensor, lo: int, hi: int) -> Compact:
 def _footprint(source: Codec, target: Codec, shape: Shape, effort: Effort) -> float:
     """Without floats in between, there are only each side's bytes, and its codes and scales."""
     sides = (source, target)
-    if effort is Effort.FAST or not all(isinstance(side, CompactCodec) for side in sides):
+    if effort is Effort.FAST or 0 in shape or not all(isinstance(side, CompactCodec) for side in sides):
         return USUAL_FOOTPRINT
     unpacked = sum(1.4 for side in sides if isinstance(side, ScalarCodec))
-    return (source.nbytes(shape) + target.nbytes(shape)) / max(1, math.prod(shape)) + unpacked
+    return (source.nbytes(shape) + target.nbytes(shape)) / math.prod(shape) + unpacked
 
 
 def normalized(importance: Floats) -> Floats:
@@ -119,8 +122,12 @@ def _encode(source: Compact, codec: Codec, hints: Hints) -> Parts:
             _check_finite(values := source.floats(), codec)
             parts = codec.encode(values, hints)
             parts[LOSS] = kernels.measure.loss(values, codec.decode(parts))
-        if not math.isfinite(parts[LOSS].sum()):
-            parts[LOSS] = _careful_loss(source.floats(), codec, parts)
+        if not _LEAST_TRUSTED < parts[LOSS].sum() < math.inf:
+            rows, width = source.shape
+            step = max(1, _CAREFUL_WEIGHTS // width)
+            for top in range(0, rows, step):
+                some = {name: part[top : top + step] for name, part in parts.items()}
+                some[LOSS][:] = _careful_loss(source.part(top, min(top + step, rows)).floats(), codec, some)
     return parts
 
 
@@ -130,7 +137,7 @@ def _check_finite(values: Floats, codec: Codec) -> None:
 
 
 def _careful_loss(values: Floats, codec: Codec, parts: Parts) -> NDArray[np.float64]:
-    """Find why a loss is not finite. A float type may carry NaN and infinity across, but no type may make new ones."""
+    """The loss in float64. A float type may carry NaN and infinity across, but no type may make new ones."""
     _check_finite(values, codec)
     finite, decoded = np.isfinite(values), codec.decode(parts)
     if not np.isfinite(decoded[finite]).all():
@@ -147,7 +154,7 @@ def check_plan(plan: Plan) -> None:
 
 
 def apply_plans(plans: Sequence[Plan], effort: Effort, executor: Executor) -> list[Model]:
-    """The lazy models that the plans describe. A tensor that several of them use is read and decoded once."""
+    """The lazy models that the plans describe. A tensor that several of them use is read once."""
     sources = {tensor: tensor for plan in plans for tensor in plan.model.tensors.values()}
     if len(plans) > 1:
         sources = {tensor: views.shared(tensor) for tensor in sources}

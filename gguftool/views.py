@@ -197,7 +197,7 @@ _chunk_memo: ContextVar[dict[object, Any]] = ContextVar("chunk_memo")
 
 @contextmanager
 def one_chunk() -> Iterator[None]:
-    """Within this, a `shared` tensor reads and decodes each row range once."""
+    """Within this, a `shared` tensor reads each row range once, and decodes it at most once."""
     token = _chunk_memo.set({})
     try:
         yield
@@ -220,7 +220,7 @@ class _Shared(Tensor):
 
 
 def shared(tensor: Tensor) -> Tensor:
-    """The same tensor, for several outputs to derive from. Those that keep its `origin` read and decode it once."""
+    """The same tensor, for several outputs to derive from. Those that keep its `origin` read it once."""
 
     def read(lo: int, hi: int) -> Parts:
         return _once_per_chunk((tensor, lo, hi), lambda: tensor.read(lo, hi))

@@ -4,6 +4,7 @@ import ctypes
 import os
 import subprocess
 import sys
+import tracemalloc
 
 import gguf
 import numpy as np
@@ -307,3 +308,24 @@ def test_types_lists_each_codec(cli):
     assert [listed[name].bits_per_weight for name in ("q4_0_128", "q4_1_64")] == [4.125, 4.3125]
     assert (listed["q4_1_64"].stored_as, listed["q8_1_c"].stored_as) == ("q4_1", None)
     assert "q4_k 12 q4_k 256 144 4.500 yes yes q8_k" in " ".join(cli("types").stdout.split())
+
+
+@pytest.mark.parametrize("name", ["f16", "q4_0"])
+@pytest.mark.parametrize("others", [0, 1])
+def test_a_loss_too_small_to_square_is_not_reported_as_exact(name, others):
+    values = np.full((2, 64), others, np.float32)
+    values[1, 40] = 1e-25
+    assert recoded(values, formats.by_name(name)).read(0, 2)[LOSS][1, 0] > 0
+
+
+def test_infinities_are_looked_at_a_few_rows_at_a_time():
+    values = normal(1024, 1024)
+    values[::7, 3] = -np.inf
+    tensor = recoded(values, BF16)
+    tensor.read(0, 1)
+    tracemalloc.start()
+    loss = tensor.read(0, 1024)[LOSS]
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 2 * values.nbytes
+    np.testing.assert_allclose(loss[:, 1], np.square(np.nan_to_num(values, neginf=0)).sum(axis=1), rtol=1e-4)

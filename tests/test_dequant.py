@@ -11,7 +11,7 @@ from safetensors.numpy import load_file, save_file
 import gguftool
 from examples.tiny_model import make_tiny_model
 from gguftool import GGUFToolError
-from tests import peers
+from tests import ggufs, peers
 from tests.llama_runtime import llama_logits, relative_error
 from tests.tiny_transformers import edit_json, transformers_output, weights_of
 
@@ -87,3 +87,11 @@ def test_refusals(quantized):
     ):
         with pytest.raises(GGUFToolError, match=message):
             gguftool.dequant(source, **options)
+
+
+def test_an_empty_tensor_changes_its_type(tmp_path):
+    source = ggufs.write(
+        tmp_path / "m.gguf", {"a.weight": np.ones((0, 256), "f2"), "b.weight": np.ones((2, 256), "f2")}
+    )
+    tensors = gguf.GGUFReader(gguftool.dequant(source, dtype="bf16").files[0]).tensors
+    assert [(tensor.tensor_type.name, tensor.n_elements) for tensor in tensors] == [("BF16", 0), ("BF16", 512)]

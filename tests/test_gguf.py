@@ -239,7 +239,9 @@ def test_the_parser_never_rewinds_and_takes_short_reads(tmp_path):
 
 
 @pytest.mark.skipif(not hasattr(os, "posix_fadvise"), reason="only some systems take advice on their cache")
-@pytest.mark.parametrize(("name", "dropped"), [("m.gguf", 0), ("m-00001-of-00009.gguf", 1 << 21)])
+@pytest.mark.parametrize(
+    ("name", "dropped"), [("m.gguf", 0), ("rows-of-1024.gguf", 0), ("m-00001-of-00009.gguf", 1 << 21)]
+)
 def test_only_a_model_too_large_for_memory_leaves_the_page_cache(name, dropped, tmp_path, monkeypatch):
     path, advised = ggufs.write(tmp_path / name, {"w": np.ones((512, 1024), np.float32)}), []
     monkeypatch.setattr(os, "sysconf", {"SC_PHYS_PAGES": 1024, "SC_PAGE_SIZE": 4096}.get)

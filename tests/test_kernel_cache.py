@@ -14,8 +14,8 @@ print(F16.decode({DATA: np.array([[1.5, -2]], "f2").view("u1")}).tolist(), "numb
 """
 
 
-def compiles(cache):
-    environment = os.environ | {"GGUFTOOL_CACHE_DIR": str(cache)}
+def compiles(cache, **settings):
+    environment = os.environ | {"GGUFTOOL_CACHE_DIR": str(cache), **settings}
     values, compiled = subprocess.check_output([sys.executable, "-c", SCRIPT], env=environment).rsplit(None, 1)
     assert values == b"[[1.5, -2.0]]"
     return compiled == b"True"
@@ -23,6 +23,10 @@ def compiles(cache):
 
 def test_a_warm_run_does_not_start_numba(tmp_path):
     assert [compiles(tmp_path), compiles(tmp_path)] == [True, False]
+
+
+def test_numba_disabled_for_other_code_still_compiles_ours(tmp_path):
+    assert compiles(tmp_path, NUMBA_DISABLE_JIT="1")
 
 
 @pytest.mark.parametrize("kept", [0, 0.5])

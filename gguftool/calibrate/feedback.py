@@ -61,7 +61,7 @@ def _rounded(quantizer: Quantizer, values: Floats, scales: Scales, hessian: Hess
             _NONE if offset is None else offset[groups[block]],
             _NONE if anchors is None else anchors[order[block]],
             limits,
-            quantizer.table,
+            quantizer.ladder.table,
             tile,
             rounded[block],
         )

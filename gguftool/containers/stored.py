@@ -62,7 +62,7 @@ class InputFile:
 def _outgrows_memory(path: Path, size: int) -> bool:
     if not hasattr(os, "posix_fadvise"):
         return False
-    shards = re.search(r"-of-(\d+)$", path.stem)
+    shards = re.search(r"-\d{5}-of-(\d{5,6})$", path.stem)
     return size * (int(shards[1]) if shards else 1) > 0.75 * os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 
 

@@ -146,7 +146,7 @@ def as_halves(numbers: NDArray[Any]) -> NDArray[np.float16]:
     if numbers.dtype == np.float16:
         return numbers
     halves = np.empty(numbers.shape, np.float16)
-    kernels.floats.narrow_f16(widened(numbers).ravel().view(np.uint32), halves.reshape(-1).view(np.uint16))
+    kernels.floats.to_field(halves.reshape(-1), widened(numbers))
     return halves
 
 

@@ -32,6 +32,11 @@ class Compact(NamedTuple):
     def shape(self) -> tuple[int, int]:
         return self.rows, len(self.data) // max(1, self.rows * _WEIGHT_BYTES[self.form])
 
+    def part(self, lo: int, hi: int) -> Compact:
+        arrays: tuple[Any, ...] = self.data, self.scales, self.offsets
+        data, scales, offsets = (each[len(each) * lo // self.rows : len(each) * hi // self.rows] for each in arrays)
+        return self._replace(rows=hi - lo, data=data, scales=scales, offsets=offsets)
+
     def floats(self) -> Floats:
         return self.data.view("f4").reshape(self.shape) if self.form == SINGLES else kernels.strips.to_floats(self)
 

@@ -19,7 +19,7 @@ from gguftool.formats.scalar import ScalarBlocks, ScalarCodec
 
 CODES, SCALES, ZEROS = "codes", "scales", "zeros"
 
-# The search holds 16 whole groups and their importance: 128 bytes for each column of a row-wide one.
+# The encoder holds four arrays of 16 whole groups: 256 bytes for each column of a row-wide one.
 _WIDEST_GROUP = 1 << 17
 
 _SEARCHES = {

@@ -122,10 +122,6 @@ class Quantizer:
         limits = np.float32(self.lowest - min(self.levels)), np.float32(len(self.levels) - 1)
         return kernels.rounding.Ladder(np.array([-min(self.levels)], np.float32), limits, listed, table)
 
-    @property
-    def table(self) -> Floats:
-        return self.ladder.table
-
     def rule(self, group: int, effort: Effort) -> Rule:
         storage = self.storage
         two_level = storage if isinstance(storage, TwoLevelScale) else TwoLevelScale(1, 1, 1)

@@ -1,6 +1,7 @@
 """Compile a kernel to an object file. This is the only module that imports Numba, and a warm run never imports it."""
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import cache
 from itertools import count
 from typing import Any
@@ -123,8 +124,18 @@ def _lowered(function: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
     return lowered
 
 
+@contextmanager
+def _jit_enabled() -> Iterator[None]:
+    """NUMBA_DISABLE_JIT is for debugging other code. Numba compiles its own `min` and `max` with its JIT."""
+    theirs, numba.config.DISABLE_JIT = numba.config.DISABLE_JIT, False
+    try:
+        yield
+    finally:
+        numba.config.DISABLE_JIT = theirs
+
+
 def object_code(function: Callable[..., Any], kinds: Kind) -> bytes:
-    with global_compiler_lock:
+    with global_compiler_lock, _jit_enabled():
         lowered = _lowered(function, tuple(map(_numba_type, kinds)))
         module = llvm.parse_assembly(str(_entry_module(lowered)))
         module.link_in(llvm.parse_assembly(lowered.library.get_llvm_str()))

@@ -71,7 +71,7 @@ def narrow_f16(singles: Floats, halves: NDArray[np.uint16]) -> None:
 
 
 def to_field(field: NDArray[Any], singles: Floats) -> None:
-    """Fill a field of some records. NumPy's own f16 takes ten times as long, on the subnormals that scales often are."""
+    """Fill a field of some records. NumPy's own f16 is slow on subnormals, which scales often are."""
     if field.dtype == np.float16:
         narrow_f16(singles.ravel(), field.view(np.uint16))
     else:

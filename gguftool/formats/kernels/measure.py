@@ -27,13 +27,16 @@ def sum_rows(original: Floats, decoded: Floats, sums: Doubles) -> None:
     width = len(original) // max(1, len(sums))
     for row in range(len(sums)):
         start, end = row * width, (row + 1) * width
-        errors = norms = splat(0)
+        errors = norms = gaps = splat(0)
         for at in range(start, end - LANES + 1, LANES):
             x = load(original, at)
             difference = x - load(decoded, at)
             errors, norms = fma(difference, difference, errors), fma(x, x, norms)
-        error, norm = total(errors), total(norms)
+            gaps += abs(difference)
+        error, norm, gap = total(errors), total(norms), total(gaps)
         for at in range(end - width % LANES, end):
             error += (original[at] - decoded[at]) * (original[at] - decoded[at])
             norm += original[at] * original[at]
-        sums[row, 0], sums[row, 1] = error, norm
+            gap += abs(original[at] - decoded[at])
+        # A row whose squares underflow must not pass for exact.
+        sums[row, 0], sums[row, 1] = error if error != 0 else np.float64(gap) * gap / width, norm

@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+import mmap
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from threading import Semaphore
 from typing import Any
 
 import numpy as np
@@ -23,6 +26,8 @@ from gguftool.formats.rule import FREE_OFFSET, NO_OFFSET, Rule
 # Its floats, twice over, fit the first-level cache of a recent CPU.
 _STRIP_WEIGHTS = 4096
 _LARGEST_HALF = 65504
+_USUAL_ROOM = 1 << 21
+_wide_turns = Semaphore(6)
 _NO_ZERO = np.zeros((), float32)
 
 Quantize = Callable[[Compact, "Floats | None"], tuple[Bytes, Floats, Floats, Doubles]]
@@ -101,6 +106,17 @@ def compare_rows(original: Compact, encoded: Compact, width: int, strips: Floats
         sum_rows(x, stored, some)
 
 
+@contextmanager
+def _room(count: int) -> Iterator[Floats]:
+    """Very wide rows need many MB, however few of them there are. Only some threads at a time get that much."""
+    if count <= _USUAL_ROOM:
+        yield np.empty(count, float32)
+        return
+    # malloc would keep it, once freed, for each thread.
+    with _wide_turns:
+        yield np.frombuffer(mmap.mmap(-1, 4 * count, access=mmap.ACCESS_COPY), float32)
+
+
 def quantizing(rule: Rule, targets: Floats, ladder: Ladder) -> Quantize:
     """A function from rows and their importance to codes, (2, groups) of scales and offsets, (2, blocks) of their
     units, and the LOSS.
@@ -114,8 +130,8 @@ def quantizing(rule: Rule, targets: Floats, ladder: Ladder) -> Quantize:
         strip = _strip_rows(rows, width, LANES // math.gcd(LANES, width // length)) * width
         codes, sums = np.empty(shape, np.uint8), np.empty((rows, 2))
         found, units = np.empty((2, codes.size // rule.group), float32), np.empty((2, codes.size // length), float32)
-        work = np.empty(scratch + 2 * strip, float32)
-        run(source, even if importance is None else importance, strip, work, codes.ravel(), found, units, sums)
+        with _room(scratch + 2 * strip) as work:
+            run(source, even if importance is None else importance, strip, work, codes.ravel(), found, units, sums)
         return codes, found, units, sums
 
     return quantize
