@@ -45,11 +45,11 @@ def width(jobs: Jobs) -> Iterator[Job]:
 
 
 def size(jobs: Jobs) -> Iterator[Job]:
-    for shape in (BIG, "12 B"):
-        job = jobs.requant(shape)
-        yield replace(job, peer=["cat", *job.inputs], peer_name="read the input", brief=True)
-    for job in (jobs.requant(BIG), jobs.requant(BIG, imatrix=True), jobs.requant(BIG, "iq4_xs")):
-        yield replace(job, peer=[*job.arguments(), "--threads", 1], peer_name="one thread")
+    for job in (jobs.requant(BIG), jobs.requant(BIG, imatrix=True), jobs.requant(BIG, "iq4_xs"), jobs.requant("12 B")):
+        for threads in (1, THREADS):
+            variant, options = f"{job.variant}, --threads {threads}", job.options | {"threads": threads}
+            reading = {"peer": ["cat", *job.inputs], "peer_name": "read the input"}
+            yield replace(job, variant=variant, options=options, **reading, cold=False, brief=job.shape != BIG)
     job = jobs.requant(BIG)
     yield replace(job, peer=[*job.arguments(), "--threads", 32], peer_name="32 threads on these cores", brief=True)
 

@@ -60,7 +60,7 @@ def run_process(arguments: Sequence[object], **environment: str) -> float:
 def best_of(runs: int, work: Callable[[], object], outputs: Path) -> tuple[float, object]:
     """The shortest time, with an empty output folder and an idle disk before each run. Long jobs run once."""
     times: list[float] = []
-    while len(times) < runs and sum(times) < 6:
+    while len(times) < runs and sum(times) < 10:
         shutil.rmtree(outputs, ignore_errors=True)
         outputs.mkdir()
         os.sync()
