@@ -1,6 +1,6 @@
 """Mark functions for Numba, and run their machine code.
 
-Starting Numba takes a fifth of a second and 60 MB, even to read its own cache. So only `compiler` imports it. That
+Starting Numba takes a fifth of a second and 50 MB, even to read its own cache. So only `compiler` imports it. That
 gives each kernel as a self-contained object file, which later runs load with llvmlite and call through ctypes.
 """
 
