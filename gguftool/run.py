@@ -1,15 +1,16 @@
 """The executor: the only thread pool. It streams row chunks through a bounded window."""
 
+import mmap
 import os
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from threading import Lock
 from typing import Generic, TypeAlias, TypeVar, TypeVarTuple
 
-from gguftool.core import USUAL_FOOTPRINT, Tensor
+from gguftool.core import USUAL_FOOTPRINT, Bytes, Tensor
 from gguftool.errors import GGUFToolError
 
 T = TypeVar("T")
@@ -27,10 +28,24 @@ _CHUNKS_IN_TASKS = 64
 _BYTES_IN_FLIGHT = 112 << 20
 # A Dask task costs milliseconds, so it gets more to do.
 _CLUSTER_CHUNKS = 8
+_MALLOC_BYTES = 2 << 20
 
 
 def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def fresh_memory(size: int) -> Bytes:
+    """malloc would keep a large block, once freed, for each thread that ever made one."""
+    import numpy as np
+
+    if size <= _MALLOC_BYTES:
+        return np.empty(size, np.uint8)
+    memory = mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
+    # Filling small pages takes longer than most work on them. Only Linux has others.
+    with suppress(AttributeError, OSError):
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    return np.frombuffer(memory, np.uint8)
 
 
 class Executor:

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import math
-import mmap
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from itertools import accumulate
@@ -18,7 +17,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from gguftool.core import DATA, Bytes, Codec, Floats, Parts, Shape, Tensor
 from gguftool.errors import GGUFToolError
-from gguftool.run import CHUNK_WEIGHTS
+from gguftool.run import CHUNK_WEIGHTS, fresh_memory
 
 T = TypeVar("T")
 
@@ -26,7 +25,6 @@ T = TypeVar("T")
 _WINDOW_BYTES = 40 << 20
 _CACHE_BYTES = 88 << 20
 _MOST_WINDOWS = 16
-_MALLOC_BYTES = 2 << 20
 
 
 def constant(array: NDArray[Any], codec: Codec) -> Tensor:
@@ -150,7 +148,7 @@ class _Window:
     def read(self) -> Bytes:
         """The columns as rows."""
         height, element = self.tensor.shape[-2], np.dtype(f"u{self.tensor.codec.block_bytes}")
-        rows, first = _fresh_memory(self.nbytes).reshape(self.hi - self.lo, -1), self.matrix * height
+        rows, first = fresh_memory(self.nbytes).reshape(self.hi - self.lo, -1), self.matrix * height
         # A band stays in the CPU's cache, and gives each row at least a cache line.
         step = max(1, min(32, 4 * CHUNK_WEIGHTS // self.tensor.width), (1 << 16) // self.tensor.width)
         for top in range(0, height, step):
@@ -173,17 +171,6 @@ class _Window:
 # One budget for all tensors. A window goes as soon as its tensor does.
 _latest: WeakKeyDictionary[_Window, tuple[Lock, list[Bytes]]] = WeakKeyDictionary()
 _latest_lock = Lock()
-
-
-def _fresh_memory(size: int) -> Bytes:
-    """malloc would keep a large block, once freed, for each thread that ever made one."""
-    if size <= _MALLOC_BYTES:
-        return np.empty(size, np.uint8)
-    memory = mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
-    # Filling small pages takes longer than the transposing itself. Only Linux has others.
-    with suppress(AttributeError, OSError):
-        memory.madvise(mmap.MADV_HUGEPAGE)
-    return np.frombuffer(memory, np.uint8)
 
 
 def by_matrix(lo: int, hi: int, height: int) -> Iterator[tuple[int, int, int]]:

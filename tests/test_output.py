@@ -1,6 +1,7 @@
 """A run that fails or is stopped leaves the earlier output, and the next run works."""
 
 import errno
+import io
 import os
 import signal
 import subprocess
@@ -122,6 +123,24 @@ def test_a_full_disk_leaves_the_folder_as_it_was(source, monkeypatch, failing):
             gguftool.split(source, source.parent / "set.gguf", split_max_tensors=2, force=True)
     assert ggufs.listing(source.parent) == before
     assert gguftool.inspect(edit(source).files[0].path).name == "new"
+
+
+def test_a_write_that_fails_only_on_closing_is_an_error(source, monkeypatch):
+    class OverQuota(io.BufferedRandom):
+        def close(self):
+            wrote = not self.closed and self.tell()
+            super().close()
+            if wrote:
+                raise OSError(errno.ENOSPC, "No space left on device")
+
+    def opened(path, mode="r", *arguments, **options):
+        return OverQuota(io.FileIO(path, "r+")) if mode == "r+b" else real_open(path, mode, *arguments, **options)
+
+    before, real_open = ggufs.listing(source.parent), Path.open
+    monkeypatch.setattr(Path, "open", opened)
+    with pytest.raises(GGUFToolError, match=r"out\.gguf: No space left on device"):
+        edit(source)
+    assert ggufs.listing(source.parent) == before
 
 
 @posix

@@ -127,7 +127,7 @@ class Network:
 
     def read(self, tensor: Tensor, rows: tuple[int, int] | None = None) -> torch.Tensor:
         codec, parts = tensor.codec, tensor.read(*rows or (0, tensor.rows))
-        # Left to torch, 16-bit floats go to a GPU at half the size, and need no Numba, which is slow to start.
+        # Left to torch, 16-bit floats go to a GPU at half the size, and need no kernel compiled.
         array, number = (parts[DATA], codec.number) if isinstance(codec, Half) else (codec.decode(parts), "float32")
         stored = torch.from_numpy(np.require(array, requirements=["C", "W"])).view(getattr(torch, number))
         return stored.to(self.device).float()

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections import Counter, defaultdict
 from collections.abc import Collection, Generator, Sequence
-from contextlib import closing, suppress
+from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
 from pathlib import Path
 from threading import get_ident
@@ -144,6 +144,10 @@ class _Position:
     file: BinaryIO
     waiting: range = range(0)
 
+    def close(self) -> None:
+        with about(self.path.name):
+            self.file.close()
+
 
 class _Writer:
     """Fills in files that exist, from any thread. Each keeps its latest file open, since its next piece is near."""
@@ -155,7 +159,7 @@ class _Writer:
         at = self.positions.get(get_ident())
         if at is None or at.path is not path:
             if at:
-                at.file.close()
+                at.close()
             at = self.positions[get_ident()] = _Position(path, path.open("r+b"))
         at.file.seek(offset)
         at.file.write(data)
@@ -168,7 +172,7 @@ class _Writer:
             at.waiting = range(at.waiting.stop, at.waiting.stop)
 
     def close(self) -> None:
-        for at in self.positions.values():
-            # All is flushed unless a write failed, and that error is on its way.
-            with suppress(OSError):
-                at.file.close()
+        """A network disk may report a failed write only now, and then never to the sync that follows."""
+        with ExitStack() as stack:
+            for at in self.positions.values():
+                stack.callback(at.close)

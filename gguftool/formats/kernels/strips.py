@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import mmap
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from threading import Semaphore
@@ -22,6 +21,7 @@ from gguftool.formats.kernels.measure import Doubles, sum_rows
 from gguftool.formats.kernels.rounding import UNUSED, Ladder, expand_codes, round_to_codes
 from gguftool.formats.kernels.search import misalignment, scratch_floats, search_blocks
 from gguftool.formats.rule import FREE_OFFSET, NO_OFFSET, Rule
+from gguftool.run import fresh_memory
 
 # Its floats, twice over, fit the first-level cache of a recent CPU.
 _STRIP_WEIGHTS = 4096
@@ -112,9 +112,8 @@ def _room(count: int) -> Iterator[Floats]:
     if count <= _USUAL_ROOM:
         yield np.empty(count, float32)
         return
-    # malloc would keep it, once freed, for each thread.
     with _wide_turns:
-        yield np.frombuffer(mmap.mmap(-1, 4 * count, access=mmap.ACCESS_COPY), float32)
+        yield fresh_memory(4 * count).view(float32)
 
 
 def quantizing(rule: Rule, targets: Floats, ladder: Ladder) -> Quantize:
