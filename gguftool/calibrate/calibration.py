@@ -16,6 +16,7 @@ from pathlib import Path
 import torch
 
 from gguftool.arch import roles
+from gguftool.calibrate.correction import Corrector
 from gguftool.calibrate.device import computing, find_device
 from gguftool.calibrate.held_out import Variant, divergences
 from gguftool.calibrate.journal import Journal, check_room
@@ -108,10 +109,9 @@ class Calibration:
             # The twin is what an imatrix of the same text would give.
             steps = {name: self._with_importance(name, step) for name, step in plan.steps.items()}
             twin = self._plain(replace(plan, steps=steps))
-            rounded = self._rounded(twin)
-            candidates = [rounded, *self._tuned(rounded)]
-            imatrix_only = {name: twin.tensors[name] for name in rounded}
-            *found, twins = self._compare([Variant(each) for each in (*candidates, imatrix_only)])
+            plain = {name: twin.tensors[name] for name in wanted}
+            candidates = self._tuned(plain) if self.effort is Effort.MAX else [self._rounded(twin)]
+            *found, twins = self._compare([Variant(each) for each in (*candidates, plain)])
         ours = min(found)
         self._plans_left -= 1
         for stage in Stage if self._plans_left <= 0 else ():
@@ -157,12 +157,11 @@ class Calibration:
         wanted = {name: t for name, t in plain.tensors.items() if name in tensors and _rounds(tensors[name], t.codec)}
         return {name: self._rounder.rounded(name, tensor) for name, tensor in wanted.items()}
 
-    def _tuned(self, rounded: Mapping[str, Tensor]) -> list[dict[str, Tensor]]:
-        """With their scales moved all or half of the way that tuning finds."""
-        if self.effort is not Effort.MAX:
-            return []
+    def _tuned(self, plain: Mapping[str, Tensor]) -> list[dict[str, Tensor]]:
+        """Rounded layer by layer; then also with the scales moved all or half of the way that tuning finds."""
+        rounded = Corrector(self._rounder, plain, partial(self.meter.add, Stage.CORRECTION)).rounded()
         gains = tune(self.network, rounded, self._survey.sample.fitted, partial(self.meter.add, Stage.TUNING))
-        return [gains.applied(share) for share in (1, 0.5)] if gains.logarithms else []
+        return [rounded, *(gains.applied(share) for share in (1, 0.5) if gains.logarithms)]
 
     def _compare(self, variants: Sequence[Variant]) -> list[float]:
         tokens = self._survey.sample.for_checks()

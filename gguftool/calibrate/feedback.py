@@ -2,7 +2,7 @@
 
 Each block of columns first takes on the errors of the blocks before it; those products are most of the arithmetic, and
 stay on the Hessian's device. The codec's own search then chooses the block's scales, for the weights as corrected, and
-a kernel passes errors on within the block.
+a kernel passes errors on within the block. At the highest effort, every block is then rounded a second time.
 """
 
 from __future__ import annotations
@@ -40,7 +40,7 @@ def encode_with_feedback(codec: Codec, values: Floats, hessian: Hessian, effort:
     def codewords(block: Block, rows: slice, targets: Floats) -> Arrays:
         assert isinstance(codec, CodebookCodec)
         turns = block.turns(codec.grid.group)
-        parts = codec.encode(targets, Hints(effort, normalized(turns.costs)), turns)
+        parts = codec.encode(targets, Hints(searching, normalized(turns.costs)), turns)
         return [codec.decode(parts), parts[DATA]]
 
     def numbers(block: Block, rows: slice, targets: Floats) -> Arrays:
@@ -49,22 +49,49 @@ def encode_with_feedback(codec: Codec, values: Floats, hessian: Hessian, effort:
         return [codec.decode(parts), parts[DATA]]
 
     peak = kernels.measure.peak(values)
-    return {DATA: _sweep(codewords if isinstance(codec, CodebookCodec) else numbers, values, hessian, threads)[1]}
+    # The longest search for codewords gains under 1%, which is less than a second round of the usual one does.
+    searching = Effort.NORMAL if effort is Effort.MAX else effort
+    round_block = codewords if isinstance(codec, CodebookCodec) else numbers
+    return {DATA: _sweep(round_block, values, hessian, effort, threads)[1]}
 
 
-def _sweep(round_block: RoundBlock, values: Floats, hessian: Hessian, threads: int) -> Arrays:
-    weights = torch.from_numpy(values).to(hessian.blocks[0].shares.device)
-    errors, found = torch.empty_like(weights), []
+def _sweep(round_block: RoundBlock, values: Floats, hessian: Hessian, effort: Effort, threads: int) -> Arrays:
+    weights = torch.from_numpy(values).to(device := hessian.blocks[0].shares.device)
+    errors, misses, found = torch.empty_like(weights), [], []
     height = max(_ROWS_PER_THREAD, -(-len(values) // (threads * LANES)) * LANES)
     first, *others = (slice(top, top + height) for top in range(0, len(values), height))
+
+    def in_threads(block: Block, targets: Floats) -> Arrays:
+        rest = [pool.submit(round_block, block, rows, targets[rows]) for rows in others]
+        return _joined([round_block(block, first, targets[first]), *(each.result() for each in rest)], 0)
+
     with ThreadPoolExecutor(threads) as pool:
         for block in hessian.blocks:
             own = weights[:, block.columns]
-            targets = torch.addmm(own, errors[:, : block.columns.start], block.shares.T).cpu().numpy()
-            rest = [pool.submit(round_block, block, rows, targets[rows]) for rows in others]
-            found.append(_joined([round_block(block, first, targets[first]), *(each.result() for each in rest)], 0))
-            errors[:, block.columns] = own - torch.from_numpy(found[-1][0]).to(own.device)
+            targets = torch.addmm(own, errors[:, : block.columns.start], block.shares.T)
+            found.append(in_threads(block, targets.cpu().numpy()))
+            rounded = torch.from_numpy(found[-1][0]).to(device)
+            errors[:, block.columns] = own - rounded
+            if effort is Effort.MAX:
+                misses.append(targets - rounded)
+        if misses:
+            _revisit(in_threads, found, torch.cat(misses, 1, out=errors), hessian)
     return _joined(found, 1)
+
+
+def _revisit(
+    round_block: Callable[[Block, Floats], Arrays], found: list[Arrays], misses: torch.Tensor, hessian: Hessian
+) -> None:
+    """Round each block again, now that it can make up for the later ones too. Each row keeps the better result."""
+    for block, arrays in zip(hessian.revisits, found, strict=True):
+        onward, before = misses[:, block.columns.start :], torch.from_numpy(arrays[0]).clone()
+        targets = before + (onward @ block.shares.T).cpu()
+        again = round_block(block, targets.numpy())
+        old, new = ((targets - each).double() for each in (before, torch.from_numpy(again[0])))
+        better = ((old - new) @ block.metric.double() * (old + new)).sum(1).numpy() > 0
+        for kept, other in zip(arrays, again, strict=True):
+            kept[better] = other[better]
+        onward += (before - torch.from_numpy(arrays[0])).to(misses.device) @ block.spread
 
 
 def _joined(pieces: list[Arrays], axis: int) -> Arrays:
@@ -91,7 +118,7 @@ def _scalar_parts(codec: ScalarCodec, values: Floats, hessian: Hessian, effort: 
         rounded = kernels.feedback.rounded(quantizer, targets, scales[0], scales[1], anchors, turns)
         return [rounded, *scales]
 
-    rounded, *chosen = _sweep(round_block, values, hessian, threads)
+    rounded, *chosen = _sweep(round_block, values, hessian, effort, threads)
     scale, offset, *units = (each.ravel() for each in (row_wide[:-1] if row_wide else chosen))
     scales = Scales(scale, offset if offset.size else None, np.stack(units) if units[0].size else None)
     return codec.pack(quantizer.round(rounded, scales), scales)

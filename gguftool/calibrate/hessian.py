@@ -8,6 +8,7 @@ m from that target costs m·D·mᵀ.
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -43,12 +44,21 @@ class Block:
     """Its columns of U, transposed: (its columns, the earlier ones)."""
     metric: torch.Tensor
     """Its block of D, on the CPU."""
-    _turns: dict[int, Turns] = field(default_factory=dict)
+    _turns: dict[int, Turns] = field(default_factory=dict, init=False)
 
     def turns(self, run: int) -> Turns:
         if run not in self._turns:
             self._turns[run] = turns_for(self.metric, run)
         return self._turns[run]
+
+
+@dataclass(frozen=True, eq=False)
+class Revisit(Block):
+    """A block that is rounded again while all others stay. Its `metric` is its block of H, and its `shares` take the
+    misses from its first column on to the best change in its values."""
+
+    spread: torch.Tensor
+    """Its rows of U, from its first column on: what its errors add to those misses."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -72,6 +82,29 @@ class Hessian:
                 blocks.append(Block(own, _product(whitening.T, whitened), metric.float()))
         return cls(blocks[::-1])
 
+    def solve(self, rows: torch.Tensor) -> torch.Tensor:
+        """rows·H⁻¹, in place. Loud inputs cancel in it, which 16-bit products could not follow."""
+        with computing(torch.get_num_threads(), exact=True):
+            for block in reversed(self.blocks):
+                rows[:, : block.columns.start] -= _product(rows[:, block.columns], block.shares.T)
+            for block in self.blocks:
+                inverse = _inverse(block.metric).to(rows.device)
+                earlier = _product(rows[:, : block.columns.start], block.shares)
+                rows[:, block.columns] = _product(rows[:, block.columns], inverse) - earlier
+        return rows
+
+    @cached_property
+    def revisits(self) -> list[Revisit]:
+        found = []
+        with computing(torch.get_num_threads(), exact=True):
+            for place, block in enumerate(self.blocks):
+                onward, device = self.blocks[place:], block.shares.device
+                parts = [torch.eye(len(block.metric)).to(device), *(b.shares[:, block.columns].T for b in onward[1:])]
+                pulls = torch.cat([_product(p, b.metric.to(device)) for p, b in zip(parts, onward, strict=True)], 1)
+                metric = _product(pulls, spread := torch.cat(parts, 1)).cpu()
+                found.append(Revisit(block.columns, _product(_inverse(metric).to(device), pulls.T), metric, spread))
+        return found
+
     def costs(self) -> Floats:
         """The weight of each column's squared rounding error, when the columns are rounded one at a time."""
         return np.concatenate([block.turns(1).costs for block in self.blocks])
@@ -82,6 +115,10 @@ def _product(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
     if not (left.numel() and right.numel()):
         return left.new_zeros(len(left), len(right))
     return float_product(left.contiguous(), right)
+
+
+def _inverse(metric: torch.Tensor) -> torch.Tensor:
+    return torch.cholesky_inverse(_cholesky(metric.double())).float()
 
 
 def _cholesky(matrix: torch.Tensor) -> torch.Tensor:

@@ -20,7 +20,7 @@ from gguftool.calibrate.hessian import BLOCK, Hessian, Unusable
 from gguftool.calibrate.spill import Keep, Kept, in_memory
 
 _ROWS_PER_PRODUCT = 4096
-_HELD_OUT_ROWS, _EXAMPLES, _FIRST_TOKENS = 2048, 256, 64
+HELD_OUT_ROWS, _EXAMPLES, _FIRST_TOKENS = 2048, 256, 64
 # Fewer held-out tokens than this decide nothing, and the heaviest ridge stays.
 _LEAST_HELD_OUT = 32
 # No token counts more than this many median ones. A few have inputs thousands of times as large, and matter no more.
@@ -98,11 +98,20 @@ def split_first(rows: torch.Tensor, length: int | None) -> tuple[torch.Tensor, t
     return chunks[:, 0], chunks[:, 1:].flatten(0, 1)
 
 
-def evened(rows: torch.Tensor) -> torch.Tensor:
-    """With the loudest rows scaled down, in the type for fast products."""
-    norms = rows.norm(dim=1, keepdim=True)
+def evening(rows: torch.Tensor) -> torch.Tensor:
+    """The factors that scale the loudest rows down."""
+    norms: torch.Tensor = rows.norm(dim=1, keepdim=True)
     most = norms.median() * _LOUDEST_TOKEN**0.5
-    return rough(rows * torch.where(norms > most, most / norms, 1))
+    return torch.where(norms > most, most / norms, 1)
+
+
+def evened(rows: torch.Tensor) -> torch.Tensor:
+    """In the type for fast products."""
+    return rough(rows * evening(rows))
+
+
+def heaviest_ridge(columns: int, tokens: int) -> float:
+    return _RIDGE + _SCARCITY_RIDGE * columns / tokens
 
 
 class Moments:
@@ -123,7 +132,7 @@ class Moments:
         if (room := _FIRST_TOKENS - sum(map(len, self._first[held_out]))) > 0:
             self._first[held_out].append(first[:room].clone())
         if held_out:
-            rest = rest[: _HELD_OUT_ROWS - sum(count for count, _ in self._held_out)]
+            rest = rest[: HELD_OUT_ROWS - sum(count for count, _ in self._held_out)]
         if len(rest):
             (self._held_out if held_out else self._waiting).append((len(rest), (self._keep or in_memory)(evened(rest))))
             self.tokens += 0 if held_out else len(rest)
@@ -193,7 +202,7 @@ class Covariance:
         energy, plain = inputs.energy(), held_out.square().sum(0)
         if not variance.any():
             return best, energy
-        ridge = _RIDGE + _SCARCITY_RIDGE * len(energy) / self.tokens
+        ridge = heaviest_ridge(len(energy), self.tokens)
         if len(self.held_out) < _LEAST_HELD_OUT:
             return replace(inputs, ridge=ridge), energy
 

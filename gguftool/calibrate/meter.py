@@ -16,6 +16,7 @@ class Stage(Enum):
     FISHER = auto()
     INPUTS = auto()
     ROUNDING = auto()
+    CORRECTION = auto()
     TUNING = auto()
     CHECKS = auto()
 
@@ -24,6 +25,8 @@ class Stage(Enum):
 _WRITING, _FISHER = 2.0, 3.8
 # Three passes forward and one back, which costs two.
 _TUNING = 5
+# Two models, a few products more, and the regressions.
+_CORRECTION = 3.8
 _PER_SQUARED_COLUMN, _PER_CUBED_COLUMN = 0.5, 0.65
 _ROUNDING_PER_WEIGHT, _CHECK_PER_WEIGHT = 9000, 900
 # A size target compares about this many models, and rounds this share of the weights again.
@@ -69,12 +72,14 @@ class Meter:
             Stage.FISHER: _FISHER * fisher_chunks(tokens, 1) * forward,
             # About two ridges are tried for each matrix.
             Stage.INPUTS: tokens * (forward + covariances) + 2 * factoring,
-            Stage.ROUNDING: _ROUNDING_PER_WEIGHT * weights + factoring,
+            Stage.ROUNDING: (1 + tunes) * (_ROUNDING_PER_WEIGHT * weights + factoring),
+            Stage.CORRECTION: tunes * _CORRECTION * tokens * forward,
             Stage.TUNING: tunes * _TUNING * tokens * forward,
             Stage.CHECKS: _CHECK_PER_WEIGHT * weights,
         }
         self._repeats = dict.fromkeys(Stage, 1.0) | {
             Stage.ROUNDING: max(plans, has_target) + has_target * _ROUNDED_AGAIN,
+            Stage.CORRECTION: plans,
             Stage.TUNING: plans,
             Stage.CHECKS: plans * (_PLAN_CHECKS + tunes * _TUNING_CHECKS) + has_target * _TARGET_CHECKS,
         }

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 
 from gguftool.calibrate.device import rough
 from gguftool.calibrate.network import Matrix, Network
+from gguftool.core import Tensor
 from gguftool.core.errors import GGUFToolError
 
 _MOST_BYTES = 1 << 30
@@ -18,8 +19,8 @@ _CPU_BATCH = 512
 class Products:
     """A `Multiply` that keeps the weights until `clear`, as far as they fit."""
 
-    def __init__(self, network: Network) -> None:
-        self.network = network
+    def __init__(self, network: Network, tensor_of: Callable[[str], Tensor] | None = None) -> None:
+        self.network, self._tensor_of = network, tensor_of or network.model.tensors.__getitem__
         self._kept: dict[Matrix, torch.Tensor] = {}
         self._bytes = 0
 
@@ -28,7 +29,7 @@ class Products:
 
     def weights(self, matrix: Matrix) -> torch.Tensor:
         if (weights := self._kept.get(matrix)) is None:
-            tensor = self.network.model.tensors[matrix.name]
+            tensor = self._tensor_of(matrix.name)
             weights = finite(rough(self.network.stored(tensor, matrix.rows(tensor))), f"{matrix.name}: it holds")
             if self._bytes + weights.nbytes <= _MOST_BYTES:
                 self._kept[matrix], self._bytes = weights, self._bytes + weights.nbytes

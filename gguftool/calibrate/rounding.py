@@ -13,6 +13,7 @@ from gguftool.calibrate.feedback import encode_with_feedback
 from gguftool.calibrate.hessian import Hessian
 from gguftool.calibrate.inputs import Inputs
 from gguftool.calibrate.network import Matrix
+from gguftool.calibrate.regression import Regression
 from gguftool.calibrate.row_feedback import RowFeedback
 from gguftool.calibrate.survey import Survey, record_of
 from gguftool.core import LOSS, Codec, Effort, Floats, Parts, Tensor
@@ -40,9 +41,7 @@ class Rounder:
     def rounded(self, name: str, plain: Tensor) -> Tensor:
         """It reads from the journal, and where no token reached a matrix from `plain`, the uncalibrated result."""
         if Matrix(name) in self.survey.has_feedback:
-            return Tensor(
-                plain.shape, plain.codec, partial(self.survey.journal.rows, self._record(Matrix(name), plain))
-            )
+            return self._from_journal(self._record(Matrix(name), plain), plain)
         experts = [Matrix(name, expert) for expert in range(plain.matrices)]
         records = {m.expert: self._record(m, plain) for m in experts if m in self.survey.has_feedback}
         height = plain.rows // plain.matrices
@@ -57,24 +56,40 @@ class Rounder:
 
         return Tensor(plain.shape, plain.codec, read) if records else plain
 
-    def _record(self, matrix: Matrix, plain: Tensor) -> str:
-        top, bottom = matrix.rows(plain)
-        # The plain encoder has found the global scale that this matrix shares with others.
-        scale = plain.read(top, top + 1)[GLOBAL_SCALE] if isinstance(plain.codec, GloballyScaled) else None
-        record = record_of(matrix, f"{plain.codec.name}{'' if scale is None else '-' + scale.tobytes().hex()}")
-        record += f".{self.effort.name.lower()}"
-        if record not in self._done:
+    def saved(self, name: str, plain: Tensor, plan: str) -> Tensor | None:
+        """What `corrected` gave in an earlier run."""
+        record = self._name(Matrix(name), plain, plan)
+        return self._from_journal(record, plain) if self.survey.journal.has(record) else None
+
+    def corrected(self, name: str, plain: Tensor, plan: str, regression: Regression) -> Tensor:
+        """Rounded with the regression's change, which holds only for this `plan`."""
+        return self._from_journal(self._record(Matrix(name), plain, plan, regression), plain)
+
+    def _from_journal(self, record: str, plain: Tensor) -> Tensor:
+        return Tensor(plain.shape, plain.codec, partial(self.survey.journal.rows, record))
+
+    def _name(self, matrix: Matrix, plain: Tensor, plan: str | None) -> str:
+        scale = _global_scale(matrix, plain)
+        parts = plain.codec.name, None if scale is None else scale.tobytes().hex(), self.effort.name.lower(), plan
+        return record_of(matrix, ".".join(filter(None, parts)))
+
+    def _record(
+        self, matrix: Matrix, plain: Tensor, plan: str | None = None, regression: Regression | None = None
+    ) -> str:
+        if (record := self._name(matrix, plain, plan)) not in self._done:
             if not self.survey.journal.has(record):
                 with about(matrix.name):
-                    self.survey.journal.write(record, self._round(matrix, plain.codec, scale))
+                    self.survey.journal.write(record, self._round(matrix, plain, regression))
             self._done.add(record)
-            self.advance((bottom - top) * plain.width)
+            self.advance(len(range(*matrix.rows(plain))) * plain.width)
         return record
 
-    def _round(self, matrix: Matrix, codec: Codec, scale: Floats | None) -> Parts:
-        source, inputs = self.survey.network.model.tensors[matrix.name], self.survey.inputs(matrix)
+    def _round(self, matrix: Matrix, plain: Tensor, regression: Regression | None) -> Parts:
+        source, codec = self.survey.network.model.tensors[matrix.name], plain.codec
         top, bottom = matrix.rows(source)
-        encode = _Encoder(codec, scale, inputs, inputs.hessian(), self.effort, self.threads)
+        inputs = self.survey.inputs(matrix)
+        change = regression.change(inputs, self.survey.trace(matrix)) if regression else None
+        encode = _Encoder(codec, _global_scale(matrix, plain), inputs, inputs.hessian(), self.effort, self.threads)
         gain = 1.0
         if 8 * codec.nbytes(source.shape) < _GAIN_BITS * source.size:
             count = min(_GAIN_ROWS, bottom - top)
@@ -83,12 +98,19 @@ class Rounder:
         step, slabs = bottom - top if feedback else max(1, _SLAB_WEIGHTS // source.width), []
         for lo in range(top, bottom, step):
             weights = source.values(lo, min(lo + step, bottom))
-            parts = _across_rows(encode, weights, gain, feedback) if feedback else encode(weights * np.float32(gain))
+            wanted = weights if change is None else weights + change[lo : lo + step]
+            parts = _across_rows(encode, wanted, gain, feedback) if feedback else encode(wanted * np.float32(gain))
             loss = kernels.measure.loss(weights, codec.decode(parts))
             if not np.isfinite(loss).all():
                 raise GGUFToolError(f"it holds NaN, infinity or a value too large for {codec}")
             slabs.append({**parts, LOSS: loss})
         return views.join(slabs)
+
+
+def _global_scale(matrix: Matrix, plain: Tensor) -> Floats | None:
+    """The plain encoder has found the one that this matrix shares with others."""
+    top = matrix.rows(plain)[0]
+    return plain.read(top, top + 1)[GLOBAL_SCALE] if isinstance(plain.codec, GloballyScaled) else None
 
 
 @dataclass(frozen=True, eq=False)

@@ -57,6 +57,10 @@ class Survey:
     def inputs(self, matrix: Matrix) -> Inputs:
         return Inputs.of(self.journal.arrays(record_of(matrix, "inputs")), self.network.device)
 
+    def trace(self, matrix: Matrix) -> float:
+        """Of its Hessian, without the first tokens. A matrix that no gradient reached is rounded for its inputs."""
+        return self._traces.get(matrix, (0, 0))[1] or 1
+
     def row_feedback(self, matrix: Matrix) -> RowFeedback | None:
         if matrix not in self._with_row_feedback:
             return None
@@ -153,9 +157,9 @@ class Survey:
             covariance = moments.covariance()
             for matrix in sharing:
                 first, rest = self._traces.get(matrix, (0, 0))
-                noise = torch.from_numpy(self._fisher[_LOOKUPS]).to(self.network.device)
-                # A matrix that the backward pass did not reach is still rounded for its inputs.
-                inputs, costs = covariance.weighed(first, rest or 1, noise if matrix.name == EMBEDDING else None)
+                lookups = torch.from_numpy(self._fisher[_LOOKUPS]).to(self.network.device)
+                noise = lookups if matrix.name == EMBEDDING else None
+                inputs, costs = covariance.weighed(first, self.trace(matrix), noise)
                 self.journal.write(record_of(matrix, "inputs"), inputs.arrays())
                 matrices.append((*matrix, math.isfinite(inputs.ridge)))
                 if rest:
