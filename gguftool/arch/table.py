@@ -91,7 +91,7 @@ class Architecture(Settings):
     refusals: Callable[[Model], Iterable[tuple[str | None, str]]] = lambda model: ()
     """Why llama.cpp would not load a GGUF of this architecture: the tensor, if it is one, and the cause."""
     cannot_run: str | None = None
-    """Why transformers' model of it cannot be run on text alone, for calibration, `imatrix` and `eval`."""
+    """Why it cannot be run on text alone, for calibration, `imatrix` and `eval`."""
 
     def key_for(self, gguf: str) -> str:
         """The config's name for a setting."""

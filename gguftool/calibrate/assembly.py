@@ -8,7 +8,6 @@ from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
-from inspect import signature
 from pathlib import Path
 from typing import Any
 
@@ -22,8 +21,9 @@ from transformers.pytorch_utils import Conv1D
 from gguftool.arch import MappingOptions, roles
 from gguftool.arch.mapping import architecture_of_gguf, to_checkpoint
 from gguftool.arch.transforms import cast, split
+from gguftool.calibrate.derived import DERIVED, Derivation
 from gguftool.calibrate.matrices import SERIAL, Composition, Matrix, Tracer
-from gguftool.calibrate.modules import Experts, Projection, Reader, look_up_lazily, route_sparsely
+from gguftool.calibrate.modules import Experts, Projection, Reader, look_up_lazily
 from gguftool.containers.checkpoint.reader import CONFIG
 from gguftool.core import Tensor
 from gguftool.core.errors import GGUFToolError
@@ -52,7 +52,8 @@ def assemble(reader: Reader) -> Assembly:
     if architecture.cannot_run:
         raise GGUFToolError(f"gguftool cannot run {architecture.gguf} on text, because {architecture.cannot_run}")
     checkpoint = to_checkpoint(model, _TEXT_ONLY).model
-    whole = _without_weights(json.loads(bytes(checkpoint.files[CONFIG])), reader.device)
+    derivation = DERIVED.get(architecture.gguf, Derivation())
+    whole = _without_weights(json.loads(bytes(checkpoint.files[CONFIG])), derivation, reader.device)
     depth = table_config[architecture.key_for("block_count")]
     tracer = Tracer(model)
     weights, traced = (
@@ -71,8 +72,6 @@ def assemble(reader: Reader) -> Assembly:
         raise GGUFToolError(f"transformers' model of it has no place for {some_of(unplaced)}. {_WAY_OUT}")
     for index, layer in enumerate(layers):
         for block in [module for module in layer.modules() if hasattr(module, "experts")]:
-            if len(signature(block.experts.forward).parameters) == 1:
-                route_sparsely(block)
             block.experts = Experts(reader, index, block.experts)
 
     predicts = architecture.head and model.get("{arch}.attention.causal") is not False
@@ -89,7 +88,7 @@ def assemble(reader: Reader) -> Assembly:
     return Assembly(whole, body_path, layers, head, checkpoint.files)
 
 
-def _without_weights(settings: dict[str, Any], device: torch.device) -> Any:
+def _without_weights(settings: dict[str, Any], derivation: Derivation, device: torch.device) -> Any:
     kind = getattr(transformers, settings["architectures"][0], None)
     if kind is None or settings["model_type"] not in transformers.CONFIG_MAPPING:
         raise GGUFToolError(
@@ -98,12 +97,13 @@ def _without_weights(settings: dict[str, Any], device: torch.device) -> Any:
         )
     if settings.get("activation_function") == "gelu_new":
         settings["activation_function"] = "gelu_pytorch_tanh"  # the same function, in one step instead of eight
-    settings["use_cache"] = False
+    settings |= {"use_cache": False, **derivation.settings}
     config = transformers.AutoConfig.for_model(**settings)
     # The fused attention knows no soft cap.
     attention = "eager" if settings.get("attn_logit_softcapping") else None
     with torch.device("meta"):
         whole = kind._from_config(config, dtype=torch.float32, attn_implementation=attention)
+        derivation.adapt(whole)
     whole.eval().requires_grad_(False)
     _fill_buffers(whole, whole, device)
     return whole

@@ -155,15 +155,3 @@ class Experts(nn.Module):
         outputs = self.reader.multiply(Matrix(self._name(stem), expert), inputs)
         bias = self.reader.model.tensors.get(self._name(stem, "bias"))
         return outputs if bias is None else outputs + self.reader.read(bias, (expert, expert + 1))
-
-
-def route_sparsely(block: Any) -> None:
-    """transformers gives every token to every expert of Llama 4, scaled by a score that is 0 for all but a few."""
-
-    def forward(hidden: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        inputs = hidden.flatten(0, -2)
-        scores, logits = block.router(inputs)
-        shares, chosen = scores.topk(block.top_k)
-        return block.shared_expert(inputs) + block.experts(inputs, chosen, shares, scales_inputs=True), logits
-
-    block.forward = forward

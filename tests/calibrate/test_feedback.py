@@ -23,14 +23,14 @@ def case(rows, columns):
     return weights, moments + np.diag(moments.diagonal() / 100)
 
 
-def encoded(codec, weights, moments, threads=1):
+def encoded(codec, weights, moments, threads=1, effort=Effort.NORMAL):
     import torch
 
     from gguftool.calibrate.feedback import encode_with_feedback
     from gguftool.calibrate.hessian import Hessian
 
     hessian = Hessian.of(torch.tensor(moments))
-    return codec.decode(encode_with_feedback(codec, weights, hessian, Effort.NORMAL, threads))
+    return codec.decode(encode_with_feedback(codec, weights, hessian, effort, threads))
 
 
 def cost(errors, moments):
@@ -49,9 +49,22 @@ def test_it_lowers_the_output_error_within_a_block_and_between_them(codec, block
     assert not ours[0].any()
 
 
+@pytest.mark.parametrize("codec", CODECS, ids=str)
+def test_a_second_round_harms_no_row(codec, monkeypatch):
+    weights, moments = case(37, 768)
+    twice = encoded(codec, weights, moments, effort=Effort.MAX) - weights
+    monkeypatch.setattr("gguftool.calibrate.feedback._revisit", lambda *_: None)
+    once = encoded(codec, weights, moments, effort=Effort.MAX) - weights
+    assert all(
+        cost(new[None], moments) <= 1.001 * cost(old[None], moments) for new, old in zip(twice, once, strict=True)
+    )
+    assert cost(twice, moments) < cost(once, moments)
+
+
 @pytest.mark.parametrize("codec", GRIDS, ids=str)
-def test_calibrated_grids_are_fixed_points_of_the_backends_rounding(codec):
-    values = encoded(codec, *case(37, 384))
+@pytest.mark.parametrize("effort", [Effort.NORMAL, Effort.MAX])
+def test_calibrated_grids_are_fixed_points_of_the_backends_rounding(codec, effort):
+    values = encoded(codec, *case(37, 384), effort=effort)
     np.testing.assert_array_equal(codec.decode(codec.encode(values, Hints(Effort.FAST))), values)
 
 
@@ -74,5 +87,7 @@ def test_the_factors_give_each_errors_cost():
         order, shares, costs = block.turns(1)
         found += (np.square(misses[:, order] @ shares) * costs[order]).sum()
     assert found == pytest.approx(cost(errors, moments), rel=1e-4)
+    solved = Hessian.of(torch.tensor(moments)).solve(torch.tensor(errors @ moments))
+    np.testing.assert_allclose(solved, errors, atol=2e-3)
     with pytest.raises(Unusable, match="singular"):
         Hessian.of(torch.zeros(32, 32))

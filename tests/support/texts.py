@@ -47,3 +47,18 @@ def llama_divergence(model, logits, context, threads=1):
         "top": "Same top p:",
     }
     return {key: float(re.search(rf"{label} *(\S+)", done.stdout)[1]) for key, label in labels.items()}
+
+
+def network_outputs(path, ids):
+    """The logits, or an embedder's last hidden states, of the model as calibration runs it, a layer at a time."""
+    torch = peers.module("torch")
+
+    from gguftool.calibrate.network import Network
+    from gguftool.containers.source import open_model
+
+    network = Network(open_model(path), torch.device("cpu"))
+    state = network.embed(torch.tensor([list(ids)]))
+    for index in range(network.depth):
+        state = network.run_layer(index, state, network.plain_product)
+    outputs = network.head_inputs(state)
+    return (network.logits(outputs, network.plain_product) if network.head else outputs).numpy()

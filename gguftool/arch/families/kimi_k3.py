@@ -120,7 +120,6 @@ def _more_config(model: Model) -> Config:
 KIMI_K3 = replace(
     KIMI_LINEAR,
     gguf="kimi-k3",
-    cannot_run="transformers has no code for it",
     selects=lambda model, config: config.get("hidden_act") == "situ",
     keys=(
         *KIMI_LINEAR.keys,

@@ -175,7 +175,6 @@ NOMIC = Architecture(
 NOMIC_MOE = replace(
     NOMIC,
     gguf="nomic-bert-moe",
-    cannot_run="transformers has no code for its experts",
     selects=lambda model, config: bool(config.get("moe_every_n_layers")),
     keys=(
         *NOMIC.keys,

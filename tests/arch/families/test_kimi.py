@@ -15,6 +15,7 @@ from tests.arch.families.kimi_linear import LINEAR
 from tests.support import llama_current, peers
 from tests.support.llama_runtime import relative_error
 from tests.support.packed_checkpoints import assert_same_values, compress, decompress, gguf_types, gguf_values, integers
+from tests.support.texts import network_outputs, write_text
 from tests.support.tiny_transformers import (
     edit_json,
     load_model,
@@ -184,8 +185,6 @@ def test_k3(tmp_path):
     path, report = convert(folder)
     for fact in ("no chat template", "left out: vision_tower", "padded to 32"):
         assert any(fact in note for note in report.notes), fact
-    with pytest.raises(gguftool.GGUFToolError, match="cannot run kimi-k3 on text"):
-        gguftool.imatrix(path, "auto")
     ids, logits = llama_current.llama_logits(path)
     assert relative_error(logits, k3_logits(folder, linear, ids)) < 1e-4
 
@@ -202,3 +201,17 @@ def test_k3(tmp_path):
     gguftool.dequant(quantized, decoded)
     assert not gguftool.check(quantized, "llama.cpp").findings
     assert relative_error(llama_current.llama_logits(quantized)[1], llama_current.llama_logits(decoded)[1]) < 0.1
+
+
+def test_k3_is_calibrated_as_llama_cpp_runs_it(tmp_path):
+    linear = tiny_checkpoint(tmp_path / "linear", "kimi_linear", q_lora_rank=64)
+    path, _ = convert(k3_checkpoint(tmp_path / "k3", linear))
+    ids, logits = llama_current.llama_logits(path)
+    assert relative_error(network_outputs(path, ids), logits) < 1e-4
+
+    options = {"pure": True, "threads": 1}
+    (ours,) = gguftool.requant(path, "q4_0", tmp_path / "ours.gguf", calibrate="auto", calibration_chunks=2, **options)
+    (plain,) = gguftool.requant(path, "q4_0", tmp_path / "plain.gguf", **options)
+    text = write_text(tmp_path / "text.txt", words=200)
+    found, expected = gguftool.eval_many(path, [*ours.files, *plain.files], text, threads=1)
+    assert found.kld < expected.kld

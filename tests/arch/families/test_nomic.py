@@ -11,6 +11,7 @@ from gguftool.containers.source import open_model
 from tests.arch.families.test_embedders import outline, there_and_back
 from tests.support import llama_current, peers
 from tests.support.llama_runtime import PROMPT, llama_embedding, llama_tokens, relative_error
+from tests.support.texts import network_outputs, write_text
 from tests.support.tiny_transformers import GELU_TOLERANCE, edit_json, load_model, tiny_checkpoint, weights_of
 
 HIDDEN, WIDTH, EXPERTS, USED = 128, 96, 4, 2
@@ -105,8 +106,7 @@ def test_experts(folder):
     assert relative_error(llama_embedding(path), expected) < GELU_TOLERANCE
     assert relative_error(llama_current.llama_embedding(path), expected) < GELU_TOLERANCE
     assert "leaves out the bias after its experts" in notes
-    with pytest.raises(gguftool.GGUFToolError, match="cannot run nomic-bert-moe on text"):
-        gguftool.imatrix(path, "auto")
+    assert relative_error(network_outputs(path, llama_tokens(path, PROMPT)).mean(0), expected) < 1e-4
     np.testing.assert_equal(weights_of(back), weights)
     config = json.loads((back / "config.json").read_text())
     assert (PUBLISHED | WITH_EXPERTS | {"n_positions": 1024}).items() <= config.items()
@@ -115,3 +115,8 @@ def test_experts(folder):
     assert open_model(quantized).tensors["blk.1.ffn_down_exps.weight"].codec.block > 1
     assert relative_error(llama_embedding(quantized), expected) < 0.3
     assert not gguftool.check(quantized, "llama.cpp").findings
+
+    text, calibrated = write_text(folder.with_name("text.txt"), words=1000), path.with_name("calibrated.gguf")
+    (report,) = gguftool.requant(path, "q4_k_m", calibrated, calibrate=text, threads=1)
+    assert "_exps" not in "".join(note for note in report.notes if "plain encoder" in note)
+    assert relative_error(llama_embedding(calibrated), expected) < relative_error(llama_embedding(quantized), expected)
