@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -24,7 +24,23 @@ class Writer:
 
 
 def find_writers(network: Network, index: int, state: State) -> list[Writer]:
-    """In the order of their use, and without experts. Each product is cut off from its inputs, and gradients tell."""
+    """In the order of their use, and without experts.
+
+    A gate that multiplies the stream reaches it too. Unlike a writer's, its effect changes sign with the stream.
+    """
+    effects, mirrored = (_effects(network, index, each) for each in (state, replace(state, hidden=-state.hidden)))
+    uses, shape = Counter(matrix.name for matrix, _ in effects), (state.tokens.numel(), network.config.hidden_size)
+    names, opposite = list(uses), dict(mirrored)
+    return [
+        Writer(matrix, frozenset(names[names.index(matrix.name) + 1 :]))
+        for matrix, effect in effects
+        if matrix.expert is None and uses[matrix.name] == 1 and effect.shape == shape
+        if torch.cosine_similarity(effect.flatten(), opposite[matrix].flatten(), 0) > 0.5
+    ]
+
+
+def _effects(network: Network, index: int, state: State) -> list[tuple[Matrix, torch.Tensor]]:
+    """The gradient at each product, when every product is cut off from its inputs."""
     calls: list[tuple[Matrix, torch.Tensor]] = []
 
     def multiply(matrix: Matrix, inputs: torch.Tensor) -> torch.Tensor:
@@ -35,14 +51,9 @@ def find_writers(network: Network, index: int, state: State) -> list[Writer]:
         hidden = network.run_layer(index, state, multiply).hidden
     if not hidden.requires_grad:
         return []
-    gradients = torch.autograd.grad(hidden, [outputs for _, outputs in calls], hidden.detach(), allow_unused=True)
-    uses, shape = Counter(matrix.name for matrix, _ in calls), (state.tokens.numel(), hidden.shape[-1])
-    names = list(uses)
-    return [
-        Writer(matrix, frozenset(names[names.index(matrix.name) + 1 :]))
-        for (matrix, outputs), gradient in zip(calls, gradients, strict=True)
-        if gradient is not None and matrix.expert is None and uses[matrix.name] == 1 and outputs.shape == shape
-    ]
+    probe = torch.randn(hidden.shape, generator=torch.Generator().manual_seed(0)).to(hidden.device)
+    found = torch.autograd.grad(hidden, [outputs for _, outputs in calls], probe, materialize_grads=True)
+    return [(matrix, gradient) for (matrix, _), gradient in zip(calls, found, strict=True)]
 
 
 class Replay:

@@ -16,6 +16,7 @@ from tests.support.texts import llama_scores, needs_torch, write_text
         ("gemma2", ["attn_output", "ffn_down"]),
         ("mixtral", ["attn_output"]),
         ("qwen2_moe", ["attn_output", "ffn_down_shexp"]),
+        ("qwen4_exp", ["ssm_out", "ffn_down_shexp"]),
     ],
 )
 def test_the_matrices_that_write_to_the_residual_stream_are_found(tmp_path, family, expected):
