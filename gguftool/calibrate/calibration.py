@@ -34,11 +34,13 @@ from gguftool.core.executor import Executor
 from gguftool.core.messages import Detail, counted, listing
 from gguftool.policies import PolicyOptions
 from gguftool.policies.imatrix import imatrix_model
-from gguftool.policies.sensitivity import Sensitivity
+from gguftool.policies.sensitivity import Sensitivity, with_fisher
 from gguftool.tensors.recode import apply_plans
 
 _LEAST_CHUNKS, _USUAL_LENGTH = 64, 512
 _TEXT = "text"
+# Raise the number when the journal's records change.
+_VERSION = version("gguftool"), 2
 # Errors are amplified until they should cause this divergence, of which 16-bit products then cause a few percent.
 _MEASURABLE = 0.02
 # The held-out tokens are few, so rounding without feedback must win by this factor to replace the calibrated one.
@@ -141,14 +143,14 @@ class Calibration:
     def _with_importance(self, name: str, step: Step) -> Step:
         if name not in self._survey.sums:
             return step
-        squares, counts = self._survey.sums[name]
+        (squares, counts), columns = self._survey.sums[name], self._survey.columns(name)
 
         def importance(matrix: int) -> Floats:
             """An expert that no token reached keeps its guess."""
             if step.importance and not counts[matrix].any():
                 return step.importance(matrix)
             means: Floats = (squares[matrix] / counts[matrix].clip(1)).astype("float32")
-            return means
+            return means if len(counts) > 1 or columns is None else with_fisher(means, columns)
 
         return replace(step, importance=importance, guessed=False)
 
@@ -195,7 +197,7 @@ class Calibration:
         files = [InputFile.at(path) for path in self.network.model.sources]
         reshaping = self.options.prune_layers, self.options.override_kv, self.merged
         text = self.chunks if self._read is None else (self._read.shape, self._read.numpy().tobytes())
-        fingerprint = hashlib.sha256(ascii((version("gguftool"), files, text, reshaping)).encode()).hexdigest()
+        fingerprint = hashlib.sha256(ascii((_VERSION, files, text, reshaping)).encode()).hexdigest()
         if self.output:
             return Journal(self.output, fingerprint)
         self._temporary = tempfile.TemporaryDirectory()

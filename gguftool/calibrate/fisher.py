@@ -19,6 +19,7 @@ from gguftool.arch import roles
 from gguftool.arch.roles import EMBEDDING
 from gguftool.calibrate.device import rough
 from gguftool.calibrate.network import Matrix, Network
+from gguftool.calibrate.pivots import PivotSearch
 from gguftool.calibrate.products import Products, batches, chunk_length, finite
 from gguftool.calibrate.row_feedback import RowMoments
 from gguftool.calibrate.states import HIDDEN, State, States
@@ -42,6 +43,8 @@ class Fisher:
     lookups: torch.Tensor | None = None
     """For the embedding, the part of `columns` that is due to looking tokens up. It is in neither of the above."""
     gradients: RowMoments | None = None
+    pivots: PivotSearch = field(default_factory=PivotSearch)
+    """Among the tokens that make up `rest`."""
     inputs: Floats = field(default_factory=lambda: np.zeros(len(INPUT_BLOCKS), np.float32))
     """Unlike the others, the divergence from rounding the inputs as llama.cpp does."""
 
@@ -53,7 +56,8 @@ def measure_fisher(
     scratch: Path | None,
     advance: Callable[[float], None],
 ) -> Iterator[tuple[Matrix, Fisher]]:
-    """From the last layer's matrices to the embedding. With `held_out` chunks, it also gathers `gradients`.
+    """From the last layer's matrices to the embedding. With `held_out` chunks, it also gathers `gradients`
+    and `pivots`.
 
     `advance` is told each share of the work that is done.
     """
@@ -154,6 +158,10 @@ class _Recorder:
         fisher.rows += (energy * self.share) @ returned
         first = float((energy * weights)[::length].sum()) if length else 0
         fisher.first, fisher.rest = fisher.first + first, fisher.rest + max(0, float(energy @ weights) - first)
+        if length and self.gathers_gradients:
+            effects = energy * weights
+            effects[::length] = 0
+            fisher.pivots.add(inputs, effects, held_out)
         if fisher.gradients:
             fisher.gradients.add(gradient, energy.sqrt(), held_out)
 
@@ -181,10 +189,11 @@ class _Probe:
         with torch.enable_grad():
             given = state.hidden.requires_grad_()
             inputs = finite(self.network.head_inputs(state), "the model's last norm gives")
-        at_inputs = torch.cat([self._at_inputs(some) for some in inputs.detach().split(self.step)])
+        scales = self.network.token_weights(state.tokens).sqrt()
+        at_inputs = torch.cat(list(map(self._at_inputs, inputs.detach().split(self.step), scales.split(self.step))))
         return torch.autograd.grad(inputs, given, at_inputs)[0]
 
-    def _at_inputs(self, inputs: torch.Tensor) -> torch.Tensor:
+    def _at_inputs(self, inputs: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
         with torch.enable_grad():
             given = inputs.clone().requires_grad_()
             logits = self.network.logits(given, self._multiply)
@@ -194,7 +203,7 @@ class _Probe:
         signs = torch.randint(2, (count + width - 1,), generator=self.draws).to(chances) * 2 - 1
         noise = chances.sqrt().mul_(signs.unfold(0, width, 1))
         noise.addcmul_(chances, noise.sum(1, keepdim=True), value=-1)
-        return torch.autograd.grad(logits, given, noise)[0]
+        return torch.autograd.grad(logits, given, noise.mul_(scales[:, None]))[0]
 
     def _multiply(self, matrix: Matrix, inputs: torch.Tensor) -> torch.Tensor:
         return self.recorder.watched(self._product, matrix, inputs)

@@ -60,11 +60,13 @@ def divergences(
         products.clear()
 
     step, totals = max(1, _LOGITS_AT_ONCE // network.vocabulary()[0]), [0.0] * len(variants)
-    for inputs in zip(*(network.head_inputs(state).split(step) for state in states), strict=True):
+    shares = (weights := network.token_weights(tokens)) / weights.sum()
+    pieces = (network.head_inputs(state).split(step) for state in states)
+    for share, *inputs in zip(shares.split(step), *pieces, strict=True):
         for place, (variant, some) in enumerate(zip(variants, inputs, strict=True)):
             found = network.logits(some, partial(head, variant)).log_softmax(1)
             if not place:
-                expected, chances = found, found.exp()
+                expected, chances = found, found.exp().mul_(share[:, None])
             else:
-                totals[place] -= float(found.sub_(expected).mul_(chances).sum()) / tokens.numel()
+                totals[place] -= float(found.sub_(expected).mul_(chances).sum())
     return totals[1:]

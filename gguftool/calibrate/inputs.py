@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 
 from gguftool.calibrate.device import rough
 from gguftool.calibrate.hessian import BLOCK, Hessian, Unusable
+from gguftool.calibrate.pivots import Pivots
 from gguftool.calibrate.spill import Keep, Kept, in_memory
 
 _ROWS_PER_PRODUCT = 4096
@@ -45,7 +46,7 @@ class Inputs:
     """The covariance as correlations in float16: bands of rows, from the diagonal on."""
     variance: torch.Tensor
     exact: torch.Tensor
-    """The means, and the chunks' first tokens. They are too loud for 16-bit products."""
+    """The means, the chunks' first tokens and the pivots. They are too loud for 16-bit products."""
     examples: torch.Tensor
     """A few tokens' inputs."""
     ridge: float
@@ -183,15 +184,19 @@ class Covariance:
     held_out_first: torch.Tensor
     tokens: int
 
-    def weighed(self, first: float, rest: float, noise: torch.Tensor | None = None) -> tuple[Inputs, torch.Tensor]:
+    def weighed(
+        self, first: float, rest: float, noise: torch.Tensor | None = None, pivots: Pivots | None = None
+    ) -> tuple[Inputs, torch.Tensor]:
         """The inputs with their best ridge, and what each column's squared rounding error then costs on other text.
 
-        `first` and `rest` are the shares of H's trace that come from the first tokens and from the others. `noise` is
-        a further diagonal of H.
+        `first` and `rest` are the shares of H's trace that come from the first tokens and from the others, but for
+        the `pivots`. `noise` is a further diagonal of H.
         """
         scale = _scale(self.variance.sum() + self.means.square().sum(), rest)
         exact = torch.cat([self.means * scale.sqrt(), _with_energy(self.first, first)])
         held_out = torch.cat([_with_energy(self.held_out.float(), rest), _with_energy(self.held_out_first, first)])
+        if pivots:
+            exact, held_out = torch.cat([exact, pivots.fitted]), torch.cat([held_out, pivots.held_out])
         variance, bands = self.variance * scale, self.bands
         if noise is not None:
             bands, variance = _with_diagonal(bands, variance, noise), variance + noise

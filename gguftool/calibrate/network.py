@@ -35,6 +35,9 @@ _SMALL_BATCH, _LARGE_BATCH = 2048, 8192
 # An embedder's stand-in logits have this root mean square. It keeps their softmax so flat that the KL divergence is
 # close to a squared distance.
 _EMBEDDER_SPREAD = 0.25
+# Hardly anyone uses what a model predicts from one token. In SmolLM2's last layers, that is 30 times as sensitive as
+# all its other predictions together.
+_FIRST_PREDICTION = 0.01
 _RESULT = "result"
 
 
@@ -89,6 +92,12 @@ class Network(Reader):
         """Chunks of tokens in lots that bound the memory for activations."""
         most = _SMALL_BATCH if self.device.type == "cpu" and not self.model.get("{arch}.expert_count") else _LARGE_BATCH
         return torch.split(tokens, max(1, most // tokens.shape[1]))
+
+    def token_weights(self, tokens: torch.Tensor) -> torch.Tensor:
+        """How much the divergence at each row of `head_inputs` counts."""
+        weights = torch.ones(tokens.shape, device=self.device)
+        weights[:, 0] = _FIRST_PREDICTION if self.head else 1
+        return weights.flatten()
 
     def embedding_rows(self, tokens: torch.Tensor, embedding: Tensor | None = None) -> torch.Tensor:
         """The rows of the distinct tokens, in ascending order."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -20,14 +20,16 @@ from gguftool.calibrate.inputs import Inputs, Moments
 from gguftool.calibrate.journal import Journal
 from gguftool.calibrate.meter import Meter, Stage
 from gguftool.calibrate.network import Matrix, Network
+from gguftool.calibrate.pivots import Pivots
 from gguftool.calibrate.products import Products, batches, chunk_length, finite
 from gguftool.calibrate.row_feedback import RowFeedback
 from gguftool.calibrate.sample import Sample
 from gguftool.calibrate.spill import Keep, on_disk
 from gguftool.calibrate.states import State, States
+from gguftool.core import Floats
 from gguftool.policies.sensitivity import Sensitivity
 
-_FISHER, _LOOKUPS = "fisher", "lookups"
+_FISHER, _LOOKUPS, _ROWS, _PIVOTS = "fisher", "lookups", "rows", "pivots"
 Arrays = dict[str, NDArray[Any]]
 
 
@@ -46,7 +48,8 @@ class Survey:
         self._costs: Arrays = {}
         self._fisher, note = self._saved_fisher() or self._measure_fisher(meter)
         self._traces = {Matrix(name, expert): (first, rest) for name, expert, first, rest in note["traces"]}
-        self._with_row_feedback = {Matrix(name) for name in note["row_feedback"]}
+        self._records = set(note["records"])
+        """Of the matrices that have feedback across rows, or pivots."""
         meter.finish(Stage.FISHER)
         self.resumed = next((index for index in range(network.depth + 1) if not self._load(index)), network.depth + 1)
         """How many layers an earlier run had measured. The output layer counts as one."""
@@ -58,14 +61,24 @@ class Survey:
         return Inputs.of(self.journal.arrays(record_of(matrix, "inputs")), self.network.device)
 
     def trace(self, matrix: Matrix) -> float:
-        """Of its Hessian, without the first tokens. A matrix that no gradient reached is rounded for its inputs."""
+        """Of its Hessian, but for first tokens and pivots. If no gradient reached it, its inputs alone count."""
         return self._traces.get(matrix, (0, 0))[1] or 1
 
+    def columns(self, name: str) -> Floats | None:
+        """Of a tensor's sensitivity without error feedback."""
+        return self._fisher.get(f"columns/{name}")
+
     def row_feedback(self, matrix: Matrix) -> RowFeedback | None:
-        if matrix not in self._with_row_feedback:
-            return None
-        arrays = self.journal.arrays(record_of(matrix, "rows"))
-        return RowFeedback(**{name: torch.from_numpy(array) for name, array in arrays.items()})
+        tensors = self._tensors_in(record_of(matrix, _ROWS), torch.device("cpu"))
+        return RowFeedback(**tensors) if tensors else None
+
+    def _pivots(self, matrix: Matrix) -> Pivots | None:
+        tensors = self._tensors_in(record_of(matrix, _PIVOTS), self.network.device)
+        return Pivots(**tensors) if tensors else None
+
+    def _tensors_in(self, record: str, device: torch.device) -> dict[str, torch.Tensor]:
+        arrays = self.journal.arrays(record) if record in self._records else {}
+        return {name: torch.from_numpy(array).to(device) for name, array in arrays.items()}
 
     def sensitivities(self, *, with_feedback: bool) -> dict[str, Sensitivity]:
         found = {}
@@ -83,22 +96,27 @@ class Survey:
 
     def _saved_fisher(self) -> tuple[Arrays, Any] | None:
         saved = self.journal.read(_FISHER)
-        names = saved[1]["row_feedback"] if saved else ()
-        return saved if all(self.journal.has(record_of(Matrix(name), "rows")) for name in names) else None
+        return saved if saved and all(map(self.journal.has, saved[1]["records"])) else None
 
     def _measure_fisher(self, meter: Meter) -> tuple[Arrays, Any]:
         arrays: Arrays = {}
-        note: dict[str, list[Any]] = {"traces": [], "row_feedback": []}
+        note: dict[str, list[Any]] = {"traces": [], "records": []}
+
+        def write(record: str, tensors: Mapping[str, torch.Tensor]) -> None:
+            self.journal.write(record, {name: tensor.cpu().numpy() for name, tensor in tensors.items()})
+            note["records"].append(record)
 
         def noted(found: tuple[Matrix, Fisher]) -> tuple[Matrix, Fisher]:
             matrix, fisher = found
-            note["traces"].append((*matrix, fisher.first, fisher.rest))
+            if pivots := fisher.pivots.pivots():
+                write(record_of(matrix, _PIVOTS), pivots._asdict())
+            rest = max(0, fisher.rest - fisher.pivots.trace) if pivots else fisher.rest
+            note["traces"].append((*matrix, fisher.first, rest))
             if fisher.lookups is not None:
                 arrays[_LOOKUPS] = fisher.lookups.cpu().numpy()
             if matrix.expert is None and fisher.gradients and (helpful := fisher.gradients.feedback()):
                 feedback, arrays[f"left/{matrix.name}"] = helpful[0], helpful[1].numpy()
-                self.journal.write(record_of(matrix, "rows"), {name: t.numpy() for name, t in vars(feedback).items()})
-                note["row_feedback"].append(matrix.name)
+                write(record_of(matrix, _ROWS), vars(feedback))
             return found
 
         sample, advance = self.sample.for_fisher(), partial(meter.add, Stage.FISHER)
@@ -159,7 +177,7 @@ class Survey:
                 first, rest = self._traces.get(matrix, (0, 0))
                 lookups = torch.from_numpy(self._fisher[_LOOKUPS]).to(self.network.device)
                 noise = lookups if matrix.name == EMBEDDING else None
-                inputs, costs = covariance.weighed(first, self.trace(matrix), noise)
+                inputs, costs = covariance.weighed(first, self.trace(matrix), noise, self._pivots(matrix))
                 self.journal.write(record_of(matrix, "inputs"), inputs.arrays())
                 matrices.append((*matrix, math.isfinite(inputs.ridge)))
                 if rest:

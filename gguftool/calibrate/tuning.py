@@ -112,7 +112,7 @@ class Student:
             found = network.head_inputs(last, self._multiply)
         step = max(1, _LOGITS_AT_ONCE // network.vocabulary()[0])
         at_head = torch.cat(list(map(self._head_gradient, expected.split(step), found.detach().split(step))))
-        gradients = {HIDDEN: torch.autograd.grad(found, given, at_head)[0]}
+        gradients = {HIDDEN: torch.autograd.grad(found, given, at_head * network.token_weights(batch)[:, None])[0]}
         for index in reversed(range(network.depth)):
             gradients = network.backward(index, states.pop(), self._multiply, gradients)
 

@@ -23,7 +23,7 @@ from gguftool.core.messages import Detail, counted, listing
 from gguftool.core.metadata import Value, ValueType, to_text
 from gguftool.formats.plain import F32
 from gguftool.policies.policy import PolicyOptions
-from gguftool.policies.sensitivity import INPUT_BLOCKS, Sensitivity
+from gguftool.policies.sensitivity import INPUT_BLOCKS, Sensitivity, with_fisher
 from gguftool.tensors import views
 
 _SUMS, _COUNTS = ".in_sum2", ".counts"
@@ -40,12 +40,15 @@ class Entry:
     sums: Tensor
     counts: Floats
     """What to divide by: one number for each expert, or one for all."""
+    fisher: Tensor | None = None
+    """The columns of its `Sensitivity`, if the file has them."""
 
     def row(self, columns: int, matrix: int) -> Floats:
         count = self.counts[matrix * columns * len(self.counts) // self.sums.size]
         sums = views.flat_values(self.sums, matrix * columns, (matrix + 1) * columns)
         # An expert that no token reached has even weights.
-        return sums / count if count > 0 else np.ones_like(sums)
+        means = sums / count if count > 0 else np.ones_like(sums)
+        return with_fisher(means, views.flat_values(self.fisher, 0, columns)) if self.fisher else means
 
 
 @dataclass(frozen=True, eq=False)
@@ -88,7 +91,9 @@ def _read_gguf(path: Path) -> Imatrix:
         sums, counts = model.tensors[name + _SUMS], model.tensors.get(name + _COUNTS)
         if counts is None or not counts.size or not sums.size or sums.size % counts.size:
             raise GGUFToolError(f"{path}: the sums for {name} have no matching counts")
-        entries[name] = Entry(sums, counts.values(0, counts.rows).reshape(-1))
+        # That of stacked experts is a sum over them all, and suits none.
+        fisher = each if (each := model.tensors.get(name + _COLUMNS)) and each.size == sums.size else None
+        entries[name] = Entry(sums, counts.values(0, counts.rows).reshape(-1), fisher)
     match model.get("imatrix.datasets") or [""], model.get("imatrix.chunk_count", 0):
         case [str(dataset), *_], int(chunks):
             return Imatrix(path, entries, dataset, chunks, model.tensors)
@@ -218,8 +223,8 @@ def with_importance(model: Model, steps: Mapping[str, Step], entries: Mapping[st
         with about(f"the imatrix's entry for {name}"):
             if entry.sums.size != needed:
                 raise GGUFToolError(f"it has {entry.sums.size} values, not {needed}. It was made for another model")
-            sums = entry.sums.values(0, entry.sums.rows)
-            if not (np.isfinite(sums) & (sums >= 0)).all():
+            stored = (each.values(0, each.rows) for each in (entry.sums, entry.fisher) if each)
+            if not all((np.isfinite(values) & (values >= 0)).all() for values in stored):
                 raise GGUFToolError("it holds NaN, infinity or a negative number. --exclude-weights leaves it out")
         weighted[name] = replace(steps[name], importance=partial(entry.row, tensor.columns))
     return weighted

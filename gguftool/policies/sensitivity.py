@@ -62,6 +62,15 @@ class Sensitivity:
         return _INPUT_WEIGHT * float(self.inputs[INPUT_BLOCKS.index(block)])
 
 
+def with_fisher(squares: Floats, columns: Floats) -> Floats:
+    """An encoder's importance, from the inputs' mean squares and a sensitivity's columns.
+
+    Only the second knows of the few tokens that attention sinks into, but it comes from less text.
+    """
+    total = columns.sum(dtype=np.float64)
+    return ((squares + columns * (squares.sum(dtype=np.float64) / total)) / 2).astype(np.float32) if total else squares
+
+
 def divergences(tensor: Tensor, codecs: Sequence[Codec], sensitivity: Sensitivity) -> list[float]:
     """For each type, found by encoding a sample of the rows."""
     values, weights = _sample(tensor, sensitivity.rows), sensitivity.columns
