@@ -39,8 +39,6 @@ from gguftool.tensors.recode import apply_plans
 
 _LEAST_CHUNKS, _USUAL_LENGTH = 64, 512
 _TEXT = "text"
-# Raise the number when the journal's records change.
-_VERSION = version("gguftool"), 2
 # Errors are amplified until they should cause this divergence, of which 16-bit products then cause a few percent.
 _MEASURABLE = 0.02
 # The held-out tokens are few, so rounding without feedback must win by this factor to replace the calibrated one.
@@ -197,7 +195,7 @@ class Calibration:
         files = [InputFile.at(path) for path in self.network.model.sources]
         reshaping = self.options.prune_layers, self.options.override_kv, self.merged
         text = self.chunks if self._read is None else (self._read.shape, self._read.numpy().tobytes())
-        fingerprint = hashlib.sha256(ascii((_VERSION, files, text, reshaping)).encode()).hexdigest()
+        fingerprint = hashlib.sha256(ascii((version("gguftool"), files, text, reshaping)).encode()).hexdigest()
         if self.output:
             return Journal(self.output, fingerprint)
         self._temporary = tempfile.TemporaryDirectory()

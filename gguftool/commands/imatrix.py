@@ -13,7 +13,7 @@ ProcessOutput = Annotated[
     bool, typer.Option("--process-output", help="Add an entry for the output layer, or a tied embedding.")
 ]
 NoFisher = Annotated[
-    bool, typer.Option("--no-fisher", help="Skip the backward pass, whose results only gguftool's size targets use.")
+    bool, typer.Option("--no-fisher", help="Skip the backward pass, whose results only gguftool uses.")
 ]
 
 

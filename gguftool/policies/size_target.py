@@ -37,8 +37,9 @@ _CHOSEN = Reason(Cause.POLICY, "chosen to meet the size target")
 _ALIKE = {Role.ATTN_K: Role.ATTN_Q, Role.FFN_GATE: Role.FFN_UP, Role.OUTPUT: Role.EMBEDDING}
 # The check runs on few tokens, so it moves a prediction by this power of its error, and by this factor at most.
 _TRUST, _MOST_CORRECTION = 0.75, 3
-# Attention adds up the errors of many tokens, which Fisher information counts one by one. These suit SmolLM2-1.7B.
-_ADDING_UP = {Role.ATTN_V: 4, Role.ATTN_QKV: 2, Role.ATTN_Q: 1.5, Role.ATTN_K: 1.5, Role.ATTN_OUTPUT: 1.3}
+# Errors add up from token to token, which Fisher information counts one by one. Against that of the gate and up
+# matrices, this is how much more divergence SmolLM2-1.7B showed than was predicted.
+_ADDING_UP = {Role.ATTN_V: 2.4, Role.ATTN_QKV: 1.5, Role.ATTN_Q: 0.8, Role.ATTN_K: 0.8, Role.FFN_DOWN: 1.25}
 
 Costs: TypeAlias = Mapping[str, Mapping[Codec, float]]
 """The predicted KL divergence of each tensor in each of its types."""

@@ -69,6 +69,44 @@ def test_inputs_that_wait_on_disk_give_the_same_covariance(torch, tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+def test_a_token_that_attention_sinks_into_keeps_its_outputs(torch):
+    from gguftool.calibrate.feedback import encode_with_feedback
+    from gguftool.calibrate.inputs import Moments
+    from gguftool.calibrate.pivots import PivotSearch
+
+    mixing = torch.randn(COLUMNS, COLUMNS) / torch.arange(1, COLUMNS + 1)[:, None] ** 0.5
+    moments, search, sink = Moments(), PivotSearch(), 300 * torch.randn(COLUMNS)
+    for place, batch in enumerate((torch.randn(1024, COLUMNS) @ mixing).split(128)):
+        batch[5] += sink
+        moments.add(batch, None, held_out=place % 4 == 3)
+        search.add(batch, batch.square().sum(1) / batch[6:].square().sum() / 8, held_out=place % 4 == 3)
+    pivots, covariance = search.pivots(), moments.covariance()
+    assert (len(pivots.fitted), len(pivots.held_out)) == (6, 2)
+
+    def at_the_sink(inputs):
+        parts = encode_with_feedback(codec, weights, inputs.hessian(), Effort.NORMAL, 1)
+        return np.square((codec.decode(parts) - weights) @ sink.numpy()).sum()
+
+    codec, weights = formats.by_name("q4_0"), torch.randn(64, COLUMNS).numpy()
+    (known, costs), (unknown, _) = (covariance.weighed(0, 1, pivots=each) for each in (pivots, None))
+    assert at_the_sink(known) < 0.2 * at_the_sink(unknown)
+    assert float(costs.sum()) < 0.1 * search.trace
+
+
+def test_a_size_target_spends_little_on_what_is_predicted_from_one_token(torch, tmp_path):
+    from gguftool.calibrate.fisher import measure_fisher
+    from gguftool.calibrate.network import Matrix, Network
+
+    gguftool.convert(make_tiny_model(tmp_path / "hf"), tmp_path / "m.gguf")
+    network, tokens = Network(open_model(tmp_path / "m.gguf"), torch.device("cpu")), torch.arange(100, 228).view(64, 2)
+    with torch.no_grad():
+        found = dict(measure_fisher(network, tokens, tokens[:0], tmp_path, lambda _: None))
+    # Only through attention does the first token matter to the second.
+    last, values = (found[Matrix(f"blk.1.{stem}.weight")] for stem in ("ffn_down", "attn_v"))
+    assert 0 < last.first < 0.05 * last.rest
+    assert values.first > 0.2 * values.rest
+
+
 def test_an_expert_with_few_tokens_is_damped(torch):
     inputs, _ = weighed(torch.randn(20, COLUMNS))
     assert inputs.hessian() is not None
@@ -132,5 +170,19 @@ def test_the_fisher_information_in_an_imatrix_steers_a_size_target(tmp_path):
         return next(tensor.bytes for tensor in report.tensors if tensor.name == name)
 
     assert bytes_with(lambda columns: columns.fill(1e6)) > 2 * bytes_with(lambda columns: columns.fill(1e-9))
-    with pytest.raises(GGUFToolError, match="is damaged"):
+    with pytest.raises(GGUFToolError, match="holds NaN"):
         bytes_with(lambda columns: columns.put(0, np.nan))
+
+
+def test_the_fisher_information_in_an_imatrix_steers_the_encoders(tmp_path):
+    model, name = tmp_path / "m.gguf", "blk.1.attn_q.weight"
+    gguftool.convert(make_tiny_model(tmp_path / "hf"), model)
+    imatrix = gguftool.imatrix(model, write_text(tmp_path / "text.txt", words=200), threads=1).file
+
+    def error_with(change):
+        edited = changed(imatrix, tmp_path / "edited.gguf", f"{name}.fisher_columns", change)
+        (report,) = gguftool.requant(model, "q4_0", tmp_path / "q.gguf", imatrix=edited, force=True)
+        original, rounded = (open_model(file).tensors[name].values(0, 64) for file in (model, report.files[0]))
+        return np.square(original - rounded)[:, 7].sum()
+
+    assert error_with(lambda columns: columns.put(7, 1e9)) < 0.3 * error_with(lambda columns: columns.fill(0))
