@@ -9,7 +9,6 @@ delete the .json files there after changing gguftool.
 import argparse
 import json
 import os
-import subprocess
 import sys
 import time
 from pathlib import Path
@@ -20,6 +19,7 @@ from scipy.special import log_softmax
 import gguftool
 from benchmarks import native_quantize
 from benchmarks.calibration_texts import calibration_text, judging_texts
+from benchmarks.timing import run_process
 from tests.support import peers
 from tests.support.llama_current import llama_logits, llama_tokens_of_each
 
@@ -63,12 +63,10 @@ class Judge:
 
 
 def measured(command: list[object]) -> dict[str, float]:
-    start = time.monotonic()
-    process = subprocess.Popen(list(map(str, command)), stdout=subprocess.DEVNULL)
-    _, status, usage = os.wait4(process.pid, 0)
-    if status:
-        sys.exit(f"failed: {command}")
-    return {"seconds": time.monotonic() - start, "cpu": usage.ru_utime + usage.ru_stime, "peak": usage.ru_maxrss << 10}
+    start, before = time.monotonic(), os.times()
+    peak, after = run_process(command), os.times()
+    cpu = after.children_user + after.children_system - before.children_user - before.children_system
+    return {"seconds": time.monotonic() - start, "cpu": cpu, "peak": peak * 1e6}
 
 
 class Bench:

@@ -26,7 +26,9 @@ _WRITING, _FISHER = 2.0, 3.8
 # Three passes forward and one back, which costs two.
 _TUNING = 5
 # Two models, a few products more, and the regressions.
-_CORRECTION = 3.8
+_CORRECTION = 3
+# How much longer rounding and the checks take, with the longest search and a second round.
+_SEARCHING = 2.5
 _PER_SQUARED_COLUMN, _PER_CUBED_COLUMN = 0.5, 0.65
 _ROUNDING_PER_WEIGHT, _CHECK_PER_WEIGHT = 9000, 900
 # A size target compares about this many models, and rounds this share of the weights again.
@@ -67,15 +69,16 @@ class Meter:
                 forward += share * tensor.size
                 covariances += share * tensor.matrices * _PER_SQUARED_COLUMN * tensor.width**2
                 factoring += tensor.matrices * _PER_CUBED_COLUMN * tensor.width**3
+        search = _SEARCHING if tunes else 1
         self._times = {
             Stage.WRITING: writes * _WRITING * tokens * forward,
             Stage.FISHER: _FISHER * fisher_chunks(tokens, 1) * forward,
             # About two ridges are tried for each matrix.
             Stage.INPUTS: tokens * (forward + covariances) + 2 * factoring,
-            Stage.ROUNDING: (1 + tunes) * (_ROUNDING_PER_WEIGHT * weights + factoring),
+            Stage.ROUNDING: search * (_ROUNDING_PER_WEIGHT * weights + factoring),
             Stage.CORRECTION: tunes * _CORRECTION * tokens * forward,
             Stage.TUNING: tunes * _TUNING * tokens * forward,
-            Stage.CHECKS: _CHECK_PER_WEIGHT * weights,
+            Stage.CHECKS: search * _CHECK_PER_WEIGHT * weights,
         }
         self._repeats = dict.fromkeys(Stage, 1.0) | {
             Stage.ROUNDING: max(plans, has_target) + has_target * _ROUNDED_AGAIN,
