@@ -26,7 +26,6 @@ from gguftool.calibrate.rounding import Rounder
 from gguftool.calibrate.sample import Sample
 from gguftool.calibrate.survey import Survey
 from gguftool.calibrate.text import AUTO, check_text, enough_chunks, read_chunks
-from gguftool.calibrate.tuning import tune
 from gguftool.containers.input_file import InputFile
 from gguftool.core import Codec, Effort, Floats, Model, Plan, Step, Tensor
 from gguftool.core.errors import about
@@ -110,21 +109,18 @@ class Calibration:
             steps = {name: self._with_importance(name, step) for name, step in plan.steps.items()}
             twin = self._plain(replace(plan, steps=steps))
             plain = {name: twin.tensors[name] for name in wanted}
-            candidates = self._tuned(plain) if self.effort is Effort.MAX else [self._rounded(twin)]
-            *found, twins = self._compare([Variant(each) for each in (*candidates, plain)])
-        ours = min(found)
+            if self.effort is Effort.MAX:
+                rounded = Corrector(self._rounder, plain, partial(self.meter.add, Stage.CORRECTION)).rounded()
+            else:
+                rounded = self._rounded(twin)
+            ours, twins = self._compare([Variant(rounded), Variant(plain)])
         self._plans_left -= 1
         for stage in Stage if self._plans_left <= 0 else ():
             self.meter.finish(stage)
         scores = f"On held-out text the KL divergence is {ours:.4f}, against {twins:.4f} with an imatrix alone."
         if twins + _NOISE < _CLEARLY_BETTER * ours:
             return twin, [f"Calibration did not help, so its text served only as an imatrix. {scores}"]
-        notes = [*self._notes(wanted), Detail(scores)]
-        if ours < found[0]:
-            notes.append(Detail(f"Tuning the scales lowered it from {found[0]:.4f}."))
-        elif self.effort is Effort.MAX:
-            notes.append(Detail("Tuning the scales did not lower it, so they stay as they were rounded."))
-        return replace(twin, tensors={**twin.tensors, **candidates[found.index(ours)]}), notes
+        return replace(twin, tensors={**twin.tensors, **rounded}), [*self._notes(wanted), Detail(scores)]
 
     def imatrix(self) -> Model:
         """What `gguftool imatrix` would write for the same text."""
@@ -156,12 +152,6 @@ class Calibration:
         tensors = self.network.model.tensors
         wanted = {name: t for name, t in plain.tensors.items() if name in tensors and _rounds(tensors[name], t.codec)}
         return {name: self._rounder.rounded(name, tensor) for name, tensor in wanted.items()}
-
-    def _tuned(self, plain: Mapping[str, Tensor]) -> list[dict[str, Tensor]]:
-        """Rounded layer by layer; then also with the scales moved all or half of the way that tuning finds."""
-        rounded = Corrector(self._rounder, plain, partial(self.meter.add, Stage.CORRECTION)).rounded()
-        gains = tune(self.network, rounded, self._survey.sample.fitted, partial(self.meter.add, Stage.TUNING))
-        return [rounded, *(gains.applied(share) for share in (1, 0.5) if gains.logarithms)]
 
     def _compare(self, variants: Sequence[Variant]) -> list[float]:
         tokens = self._survey.sample.for_checks()

@@ -17,14 +17,11 @@ class Stage(Enum):
     INPUTS = auto()
     ROUNDING = auto()
     CORRECTION = auto()
-    TUNING = auto()
     CHECKS = auto()
 
 
 # Each is in the time of one token's way through one weight, as measured on a CPU with SmolLM2-1.7B.
 _WRITING, _FISHER = 2.0, 3.8
-# Three passes forward and one back, which costs two.
-_TUNING = 5
 # Two models, a few products more, and the regressions.
 _CORRECTION = 3
 # How much longer rounding and the checks take, with the longest search and a second round.
@@ -33,7 +30,7 @@ _PER_SQUARED_COLUMN, _PER_CUBED_COLUMN = 0.5, 0.65
 _ROUNDING_PER_WEIGHT, _CHECK_PER_WEIGHT = 9000, 900
 # A size target compares about this many models, and rounds this share of the weights again.
 _TARGET_CHECKS, _ROUNDED_AGAIN = 7, 0.3
-_PLAN_CHECKS, _TUNING_CHECKS = 3, 2
+_PLAN_CHECKS = 3
 
 
 def share_counter(progress: Progress | None, model: Model) -> Callable[[float], None]:
@@ -77,14 +74,12 @@ class Meter:
             Stage.INPUTS: tokens * (forward + covariances) + 2 * factoring,
             Stage.ROUNDING: search * (_ROUNDING_PER_WEIGHT * weights + factoring),
             Stage.CORRECTION: tunes * _CORRECTION * tokens * forward,
-            Stage.TUNING: tunes * _TUNING * tokens * forward,
             Stage.CHECKS: search * _CHECK_PER_WEIGHT * weights,
         }
         self._repeats = dict.fromkeys(Stage, 1.0) | {
             Stage.ROUNDING: max(plans, has_target) + has_target * _ROUNDED_AGAIN,
             Stage.CORRECTION: plans,
-            Stage.TUNING: plans,
-            Stage.CHECKS: plans * (_PLAN_CHECKS + tunes * _TUNING_CHECKS) + has_target * _TARGET_CHECKS,
+            Stage.CHECKS: plans * _PLAN_CHECKS + has_target * _TARGET_CHECKS,
         }
         self._done = dict.fromkeys(Stage, 0.0)
 

@@ -281,7 +281,7 @@ with pretend_gpu.plugged_in():
         interrupt(calibrate, model.parent)
         (report,) = calibrate()
         assert "resumed" in notes(report)
-        assert "Tuning" in notes(calibrate(effort="max", force=True)[0])
+        assert "Calibrated" in notes(calibrate(effort="max", force=True)[0])
         here, there = (gguftool.eval(model, report.files[0], text, device=d, threads=1).kld for d in ("cpu", None))
         assert there == pytest.approx(here, rel=0.01)
 """

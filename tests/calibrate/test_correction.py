@@ -48,7 +48,6 @@ def test_a_miss_is_taken_back_through_a_scale_and_a_norm():
 @pytest.mark.parametrize("family", ["llama", "gemma2"])
 def test_llama_cpp_finds_that_a_later_matrix_makes_up_for_earlier_ones(tmp_path, monkeypatch, family):
     model, text = converted(tmp_path, family), write_text(tmp_path / "text.txt", words=2000)
-    monkeypatch.setattr("gguftool.calibrate.tuning.gain_span", lambda *_: None)
     options = {"calibrate": text, "effort": "max", "pure": True, "threads": 1}
     (corrected,) = gguftool.requant(model, "q4_0", tmp_path / "corrected.gguf", **options)
     monkeypatch.setattr("gguftool.calibrate.correction.find_writers", lambda *_: [])

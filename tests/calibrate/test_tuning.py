@@ -1,7 +1,6 @@
 """`--effort max` with calibration."""
 
 import numpy as np
-import pytest
 
 import gguftool
 from gguftool import formats
@@ -17,36 +16,11 @@ def converted(folder, family):
     return folder / "m.gguf"
 
 
-@pytest.mark.parametrize("family", ["gemma2", "mixtral"])
-def test_the_gains_gradients_are_those_of_the_divergence(tmp_path, family):
-    original = open_model(converted(tmp_path, family))
-
-    import torch
-
-    from gguftool.calibrate.held_out import Variant, divergences
-    from gguftool.calibrate.network import Network
-    from gguftool.calibrate.tuning import Gains, Student
-
-    (report,) = gguftool.requant(tmp_path / "m.gguf", "q4_0", tmp_path / "q.gguf", threads=1)
-    tensors = {name: t for name, t in open_model(report.files[0]).tensors.items() if t.codec.kind == "quantized"}
-    network, tokens = Network(original, torch.device("cpu")), torch.arange(100, 228).reshape(2, 64)
-    student = Student(network, tensors)
-    with torch.no_grad():
-        student.add_gradients(tokens)
-        # The last layer's errors change no expert's choice, so the divergence is smooth in them.
-        slopes = {n: parts[1].grad.numpy() / tokens.numel() for n, parts in student.gains.items() if "1.ffn_down" in n}
-        gains = Gains(network, tensors, {name: 0.02 * np.sign(slope) for name, slope in slopes.items()})
-        up, down = divergences(network, tokens, [Variant(gains.applied(share)) for share in (1, -1)], lambda _: None)
-    assert slopes
-    assert (up - down) / 2 == pytest.approx(0.02 * sum(abs(slope).sum() for slope in slopes.values()), rel=0.15)
-
-
 def test_llama_cpp_finds_the_tuned_file_closer_and_its_grids_stay_fixed_points(tmp_path):
     model, text = converted(tmp_path, "llama"), write_text(tmp_path / "text.txt", words=3000)
     options = {"calibrate": text, "threads": 1}
     (usual,) = gguftool.requant(model, "q4_sym128_all", tmp_path / "usual.gguf", **options)
     (tuned,) = gguftool.requant(model, "q4_sym128_all", tmp_path / "tuned.gguf", effort="max", **options)
-    assert "Tuning the scales lowered" in "\n".join(tuned.notes)
     assert all(0 < tensor.error < 0.3 for tensor in tuned.tensors if tensor.type != "f32")
     tensors = open_model(tuned.files[0]).tensors
     for each in tuned.tensors:
