@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import torch
 
-# As a multiple of the median token's effect. In SmolLM2, sinks have over 1,000, and few other tokens over 200.
+# As a multiple of the median token's effect. In SmolLM2-1.7B, that picks a few of each chunk's, in the first 8 layers.
 _PIVOTAL, _MOST = 300, 32
 
 
